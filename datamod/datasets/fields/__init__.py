@@ -1,1 +1,1 @@
-"""What a column means, wherever its rows lie. These take Arrow columns, and know no files."""
+"""The kinds of field in dataset.fields. Each makes a value of the samples from some columns."""

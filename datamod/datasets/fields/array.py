@@ -5,13 +5,14 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import DTypeLike
 
-from datamod.aliases import State
+from datamod.aliases import Cell, Sample, State
+from datamod.collate.padding_values import IGNORED
 from datamod.config.schema.files.arrays import ArrayKeys
 from datamod.datasets.arrays.columns import column_of, common_dtype, in_numpy
 from datamod.datasets.arrays.row_files import load
@@ -29,14 +30,16 @@ from datamod.sources import Ragged
 from datamod.transforms.edit import MAX_COLOURS
 
 _DTYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float32}
-_NO_LABEL = -100  # torch's losses pass over it
 _CHECKED_BYTES = 32 << 20  # of a stored array, at once
 _PROBED = 128  # files, at most, to find one that can be read
 _SUFFIX = re.compile(r"\.(?![eE]\d)[a-zA-Z]\w*\s*$")  # of a path, and not of the number 1.e5
 
 
 class ArrayField(ParsedField[ArrayKeys]):
-    """Without a `dtype`, a stored array keeps its own, and other cells are int64 or float32."""
+    """Numbers from a stored array, from cells, or from a file for each row.
+
+    Without a `dtype`, a stored array keeps its own, and cells become int64 or float32.
+    """
 
     def __init__(self, options: ArrayKeys, context: FieldContext) -> None:
         super().__init__(options, context)
@@ -63,10 +66,10 @@ class ArrayField(ParsedField[ArrayKeys]):
                 )
 
     @property
-    def identity(self) -> Any:
+    def identity(self) -> object:
         return [3, self.options.dtype]
 
-    def convert(self, cell: Any) -> Any:
+    def convert(self, cell: Cell) -> Sample:
         dtype = self.options.dtype
         if isinstance(cell, bytes):
             cell = load(io.BytesIO(cell), None, dtype)
@@ -130,8 +133,8 @@ class ArrayField(ParsedField[ArrayKeys]):
             return {self.name: column_of(pieces, self._dtype_of(pieces))}
         return super().values(state)
 
-    def _dtype_of(self, pieces: Sequence[Any]) -> np.dtype | None:
-        """For stored arrays. They are read only if it might not hold their values."""
+    def _dtype_of(self, pieces: Sequence[Cell]) -> np.dtype | None:
+        """The dtype for a stored array. Its values are checked only if they might not fit."""
         own = common_dtype(pieces)
         dtype = np.dtype(self.options.dtype) if self.options.dtype else own
         if dtype == np.uint64 and pieces[0].ndim == 1:  # torch cannot stack single ones
@@ -156,13 +159,13 @@ class ArrayField(ParsedField[ArrayKeys]):
     def specs(self, state: State) -> dict[str, FieldSpec]:
         spec = FieldSpec("target", "label") if self.targets else FieldSpec("other")
         if (pad := self.options.pad) is not None:
-            kind = Kind.TOKEN_LABELS if pad == _NO_LABEL else Kind.TOKEN_MASK
+            kind = Kind.TOKEN_LABELS if pad == IGNORED else Kind.TOKEN_MASK
             spec = spec._replace(kind=kind, shape=(None,), pad=pad)
         if self._parsed is not None and "lengths" in self._parsed.arrays:
             spec = spec._replace(shape=(None, *self._parsed.arrays["values"].shape[1:]))
         return {self.name: spec}
 
-    def show(self, row: int, sample: Mapping[str, Any], state: State) -> Panels:
+    def show(self, row: int, sample: Mapping[str, Sample], state: State) -> Panels:
         """A volume's middle slice across its thinnest side. Short axes are taken as channels."""
         shape = tuple(np.shape(sample[self.name]))
         axes = [axis for axis, side in enumerate(shape) if side > MAX_COLOURS][:3]
@@ -182,10 +185,10 @@ class ArrayField(ParsedField[ArrayKeys]):
 
 
 class _FileField(MediaField[ArrayKeys]):
-    """The field where each row has a file."""
+    """What an `ArrayField` hands its work to if each row has a file."""
 
     def observe(self, train: Indices) -> None:
-        """Raises if no file can be read, as without its package, since skipping would not help."""
+        """Raises if no file can be read, as when a package is missing. Skipping would not help."""
         files, rows = _ArrayFiles(self.media, self.options), self.rows.probes(train, _PROBED)
         if rows and all(attempt(files.__getitem__, row) is None for row in rows):
             files.read(self.media[rows[0]])
@@ -228,14 +231,14 @@ class _ArrayFiles(Decoded):
             ) from None
 
 
-def _is_file(cell: Any) -> bool:
+def _is_file(cell: Cell) -> bool:
     if isinstance(cell, dict):  # as Hugging Face stores a file
         return cell.keys() == {"bytes", "path"}
     return isinstance(cell, bytes) or (isinstance(cell, str) and bool(_SUFFIX.search(cell)))
 
 
-def _converted(values: np.ndarray, dtype: Any) -> np.ndarray:
-    """As `dtype`, or by default as its own. Only floats may round what they are given."""
+def _converted(values: np.ndarray, dtype: DTypeLike | None) -> np.ndarray:
+    """The values as `dtype`. Raises ValueError if that loses any, but floats may round."""
     if values.dtype.kind not in "biufc":
         raise ValueError("it has gaps, or values that are not numbers")
     dtype = np.dtype(dtype or common_dtype([values]))

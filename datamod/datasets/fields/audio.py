@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
 from datamod.aliases import State
+from datamod.config.schema.base import FieldName
 from datamod.config.schema.files.audio import AudioKeys
 from datamod.datasets.audio import decoding
 from datamod.datasets.audio.decoding import BadClip, CutClip, Header, Sound
@@ -39,9 +39,9 @@ class Clips(Decoded):
 
 
 class AudioField(MediaField[AudioKeys]):
-    """Its state has the `sample_rate` and the `channels`.
+    """Decodes a clip for each row. Its state has the `sample_rate` and the `channels`.
 
-    Of files on the disk it reads every header, so no sample is decoded for its length.
+    It reads the header of every file on the disk, so that lengths are known without decoding.
     """
 
     def __init__(self, options: AudioKeys, context: FieldContext) -> None:
@@ -61,7 +61,7 @@ class AudioField(MediaField[AudioKeys]):
             rows, first = np.array(sorted(self._faults)), self._faults[min(self._faults)]
             self.unusable = [Unusable(rows, "have clips that cannot be read", str(first))]
 
-    def wanted(self) -> list[Any]:
+    def wanted(self) -> list[FieldName]:
         times = (getattr(self.options, key) for key in _TIMES)
         return [*super().wanted(), *(name for name in times if name is not None)]
 
@@ -141,7 +141,7 @@ class AudioField(MediaField[AudioKeys]):
             raise ConfigError(f"None of the {len(paths):,} clips is readable.\n{cause}")
 
     def _lengths(self, sound: Sound) -> Indices:
-        """0 for a clip that cannot be read, or is too long."""
+        """Each clip's length once resampled. It is 0 for one that is unreadable or too long."""
         lengths = np.zeros(self.rows.size, np.int64)
         for row, header in self.headers.items():
             try:

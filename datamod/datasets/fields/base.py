@@ -1,14 +1,14 @@
-"""The contract of a field: what some columns mean, wherever their rows lie."""
+"""`Field`, the base of every kind in dataset.fields. `ComposedReader` opens and uses them."""
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from datamod.aliases import State
-from datamod.config.schema.base import FieldOptions
+from datamod.config.schema.base import FieldName, FieldOptions
 from datamod.config.schema.files.packing import PackingOptions
 from datamod.datasets.cache import Entry
 from datamod.datasets.reader import FieldSpec, ReadContext
@@ -17,6 +17,9 @@ from datamod.datasets.samples import SampleColumn
 from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError
 from datamod.indices import Indices
+
+if TYPE_CHECKING:
+    from datamod.datasets.tables.io.sheet import Sheet
 
 Keys = TypeVar("Keys", bound=FieldOptions)
 
@@ -46,7 +49,7 @@ class FieldContext:
 
     @contextmanager
     def own_keys(self, keys: Mapping[str, str]) -> Iterator[None]:
-        """Rewords errors that name a preset's keys. `keys` gives the field's key for each."""
+        """Rewords errors that name dataset.KEY to name the field's key, which `keys` maps it to."""
         try:
             yield
         except ConfigError as error:
@@ -57,46 +60,48 @@ class FieldContext:
 
 
 class Field(ABC, Generic[Keys]):
-    """One field of the samples. It works in steps, because what is fitted must await the split:
+    """Makes one field of the samples from some columns, wherever the rows are stored.
 
-    field = Image(options, context)          find its columns, and the rows that it cannot use
-    state = field.fit([field.observe(train)])   left out if a checkpoint has given `context.saved`
-    values = field.values(state)
+    It works in steps, because fitting must wait for the split:
+
+        field = ImageField(options, context)       # finds its columns, and any unusable rows
+        state = field.fit([field.observe(train)])  # skipped if a checkpoint gave `context.saved`
+        values = field.values(state)
     """
 
     columns: list[str]  # all that it reads
     targets: Sequence[str] = ()  # those of them that a model learns to predict
-    left_out: Sequence[str] = ()  # those that it only checks
+    left_out: Sequence[str] = ()  # those that it only checks, and that are in no sample
     unusable: Sequence[Unusable] = ()
     corrected = False  # as `DatasetReader.corrected`
     learns_inputs = False  # `fit` decides how an input is encoded, so a model needs its own state
 
     def __init__(self, options: Keys, context: FieldContext) -> None:
-        self.worker_safe = True  # with all that it holds, such as a tokenizer
+        self.worker_safe = True  # so is all that it holds, such as a tokenizer
         self.options, self.context = options, context
         self.name, self.rows = context.name, context.rows
         self.notes: list[str] = []
         self.columns = [self.rows.names.find(context.key("column"), n) for n in self.wanted()]
 
-    def wanted(self) -> list[Any]:
+    def wanted(self) -> Sequence[FieldName]:
         """Its columns as the user has named them."""
         return self.options.wanted(self.name)
 
-    def observe(self, train: Indices) -> Any:
-        """All that `fit` needs to know of the training rows."""
+    def observe(self, train: Indices) -> object:
+        """Collects what `fit` needs to know of the training rows."""
         return None
 
     def fit(self, observed: Sequence[Any]) -> State:
-        """The state for the training rows of one dataset, or of all the parts of a mixture."""
+        """The state, from what was observed in one dataset or in each part of a mixture."""
         return {}
 
     @abstractmethod
     def values(self, state: State) -> Mapping[str, SampleColumn]:
-        """What it adds to the samples, for all rows. Most add one value, under their name."""
+        """The columns that it adds to the samples. Most fields add one, under their own name."""
 
     @abstractmethod
     def specs(self, state: State) -> dict[str, FieldSpec]:
-        """What each of those is."""
+        """A spec for each of the `values`."""
 
     def summary(self, state: State, parts: Parts) -> list[dict[str, Any]]:
         """As `DatasetReader.summary`."""
@@ -104,14 +109,14 @@ class Field(ABC, Generic[Keys]):
 
 
 class ParsedField(Field[Keys]):
-    """A field that is worked out for many rows at once. It is their `rows.base.Parser`."""
+    """A field whose values are computed for many rows at once, as a `rows.base.Encoder`."""
 
     @property
     @abstractmethod
-    def identity(self) -> Any: ...
+    def identity(self) -> object: ...
 
     @abstractmethod
-    def parse(self, cells: Any) -> Entry: ...
+    def parse(self, cells: "Sheet") -> Entry: ...
 
     @abstractmethod
     def encode(self, parsed: Entry, state: State) -> dict[str, SampleColumn]: ...

@@ -1,4 +1,4 @@
-"""What features learn from rows that come in many blocks, in bounded memory."""
+"""Fitting the field `features` to rows that are too many to hold, from a sample of them."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
+from datamod.aliases import State
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.rows.base import Block, Rows, marks_of
 from datamod.datasets.tables.features import Parsed
@@ -60,8 +61,8 @@ class _SeenValues:
         self.samples[start] = sample
         self.extremes = _extremes(Parsed(self.name, kind, np.r_[self.extremes, every]))
 
-    def kind(self, styles: dict[str, Any]) -> Any:
-        """That of all blocks, or else what the words spell. `styles` gets how they do so."""
+    def kind(self, styles: State) -> Any:
+        """The column's kind. For words that spell numbers or dates, `styles` is told how."""
         kinds = self.kinds or self.held_out_kinds
         if len(kinds) != 1:
             return "categorical"
@@ -87,7 +88,7 @@ class _SeenValues:
 
 
 class _SeenColumns(dict[str, _SeenValues]):
-    """The tally of features. Too many words end it early."""
+    """The `FitTally` of all the features' columns. It is full once one has too many words."""
 
     name: ClassVar[str] = "features 1"
 
@@ -137,7 +138,7 @@ def sample_of_blocks(
         found[own[uniform(0, start + own) < SAMPLED_ROWS / max(len(train), 1)]] = _SAMPLED
         return found
 
-    def build(draft: Draft) -> dict[str, Any]:
+    def build(draft: Draft) -> dict[str, object]:
         seen = rows.tallied(replace(parser, keeps_text=True), _SeenColumns, marks)
         styles = dict(parser.styles)
         kinds: Kinds = {n: kind or seen[n].kind(styles) for n, kind in parser.kinds.items()}

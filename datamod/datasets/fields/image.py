@@ -39,12 +39,12 @@ class ImageForm(NamedTuple):
     shapes: tuple[Size, ...] | None = None  # in place of a size: one for each aspect group
 
     @property
-    def key(self) -> tuple[Any, ...]:
-        """For the cache, whose earlier entries know no shapes."""
+    def key(self) -> tuple[object, ...]:
+        """The form as a cache key. Without `shapes` it is as it was before that was added."""
         return self if self.shapes else self[:-1]
 
     def size_for(self, own: Size) -> Size:
-        """Of an image whose `own` size is that."""
+        """The size that an image gets whose stored size is `own`."""
         if self.shapes:
             return self.shapes[int(aspect_group(*own))]
         if self.size or not self.shorter_side or min(own) <= self.shorter_side:
@@ -53,7 +53,11 @@ class ImageForm(NamedTuple):
 
 
 class Images(Decoded):
-    """`any_layout` is as in `decode`. `grey_key` is the key that must allow it to lose colour."""
+    """A column of images, decoded to one `form`. `any_layout` is as in `decoding.decode`.
+
+    `grey_key` is set if the images were guessed to be grey. One in colour is then refused, naming
+    that key.
+    """
 
     dtype = np.uint8
 
@@ -92,7 +96,7 @@ class Images(Decoded):
 
 
 class ImageFacts(NamedTuple):
-    """What a look at one dataset's images has shown, of what the keys leave open."""
+    """What a sample of one dataset's images shows, where the field's keys leave it open."""
 
     sizes: set[Size]
     is_grey: bool
@@ -101,7 +105,7 @@ class ImageFacts(NamedTuple):
 
 
 class ImageField(MediaField[ImageKeys]):
-    """Its state has the `size`, the `channels`, and for images of over 8 bits their `range`."""
+    """Decodes an image for each row. Its state has the `size`, `channels` and any `range`."""
 
     form: ImageForm  # there once `specs` or `values` has been called; a mask follows it
 
@@ -169,7 +173,7 @@ class ImageField(MediaField[ImageKeys]):
 
     @property
     def _needs_a_size(self) -> bool:
-        """Whether one must be found, since neither a key nor the transform gives it."""
+        """Whether a size must be chosen, since neither a key nor the transform gives one."""
         return self.options.size is None and not self.context.run.resizes
 
     def _images(self, state: State) -> Images:
@@ -213,6 +217,7 @@ class ImageField(MediaField[ImageKeys]):
         return sides[0], sides[1]
 
     def _one_size(self, sizes: set[Size]) -> Size:
+        """The size that the images share, or else a default one. It notes the choice."""
         height, width = next(iter(sizes)) if len(sizes) == 1 else _COMMON_SIZE
         how = "resized" if self.options.stretch else "resized and cropped"
         key = self.context.key("size")

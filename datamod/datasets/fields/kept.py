@@ -1,14 +1,9 @@
-"""The field that dataset.keep makes of a column."""
-
-from typing import Any
+"""Choosing the kind of field for a column in dataset.keep."""
 
 import numpy as np
 
-from datamod.aliases import State
-from datamod.datasets.cache import Entry
-from datamod.datasets.reader import FieldSpec
+from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.rows.base import Rows
-from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables.infer.columns import kind_of
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError
@@ -38,17 +33,11 @@ class _Numbers:
         is_long = (sizes[np.isfinite(sizes)] > _EXACT_IN_FLOAT32).any()
         return Entry({}, {"found": "long" if is_long else "short"})
 
-    def encode(self, parsed: Entry, state: State) -> dict[str, SampleColumn]:
-        return {}
 
-    def specs(self, state: State) -> dict[str, FieldSpec]:
-        return {}
+def kept_keys(rows: Rows, name: str) -> dict[str, object]:
+    """The field's keys: of a `number`, or of a `raw` for text and ids that float32 would round."""
 
-
-def kept_keys(rows: Rows, name: str) -> dict[str, Any]:
-    """A `number` where that rounds no id, and else `raw`."""
-
-    def look(_: Any) -> dict[str, Any]:
+    def look(_: Draft) -> dict[str, object]:
         found = set()
         for block in rows.parsed(_Numbers(name)):
             found.add(block.parsed.meta["found"])

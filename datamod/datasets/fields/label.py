@@ -1,11 +1,10 @@
 """The field `label`: a class, several classes, or one or more quantities for each row."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from datamod.aliases import State
+from datamod.aliases import Cell, State
 from datamod.config.schema.files.tables import LabelKeys
 from datamod.datasets.cache import Draft, Entry
 from datamod.datasets.fields.base import FieldContext, ParsedField
@@ -23,12 +22,15 @@ _OWN_KEYS = {"label": "column", "label_separator": "separator", "num_classes": "
 
 
 class LabelField(ParsedField[LabelKeys]):
-    """Its state has the `classes`, or None for quantities, and what `several` values are."""
+    """Reads all labels at once, as splits and samplers need them.
+
+    Its state has the `classes`, or None for quantities, and under `several` any `MultiLabelInfo`.
+    """
 
     guesses_classes = True
 
     def __init__(self, options: LabelKeys, context: FieldContext) -> None:
-        self._styles: dict[str, Any] = {}  # how its numbers are written, for rows in blocks
+        self._styles: State = {}  # how its numbers are written, for rows in blocks
         super().__init__(options, context)
         self.columns = self.targets = list(dict.fromkeys(self.columns))
         self._known = context.saved
@@ -41,7 +43,7 @@ class LabelField(ParsedField[LabelKeys]):
             self.labels = self._among(context.run.classes)
 
     @property
-    def identity(self) -> Any:
+    def identity(self) -> object:
         keys = self.options
         return [1, keys.num_classes, keys.separator, keys.as_written, self._known, self._styles]
 
@@ -51,7 +53,7 @@ class LabelField(ParsedField[LabelKeys]):
         return Entry({"values": labels.values, "missing": labels.missing}, state_of(labels))
 
     def _read(self) -> Labels:
-        def join(draft: Draft) -> dict[str, Any]:
+        def join(draft: Draft) -> dict[str, object]:
             for block in self.rows.parsed(self):
                 draft.append("values", block.parsed.arrays["values"])
                 draft.append("missing", block.start + block.parsed.arrays["missing"])
@@ -69,7 +71,7 @@ class LabelField(ParsedField[LabelKeys]):
             missing = _with_hidden_parts(values, missing, self.rows.parts or {})
         return Labels(values, entry.meta["classes"], missing, several)
 
-    def _among(self, names: list[Any] | None) -> Labels:
+    def _among(self, names: list[Cell] | None) -> Labels:
         """Its labels, numbered among these classes or tags."""
         own = self.labels.names
         is_settled = not (names and own) or names == own or len(self.columns) > 1
@@ -79,7 +81,7 @@ class LabelField(ParsedField[LabelKeys]):
         return self.labels
 
     def fit(self, observed: Sequence[Labels]) -> State:
-        """With the classes of all parts. A mixture itself compares those of its first label."""
+        """The classes of all parts. Those of the first label are unified by the mixture itself."""
         states = list(map(state_of, observed))
         if self._is_first or all(state == states[0] for state in states):
             return states[0]
@@ -104,7 +106,7 @@ class LabelField(ParsedField[LabelKeys]):
 
 
 def _with_hidden_parts(values: np.ndarray, missing: Indices, parts: Parts) -> Indices:
-    """Adds each held-out part whose quantities are all -1, which no single block can tell."""
+    """`missing`, with each held-out part whose quantities are all the placeholder -1."""
     for part in ("val", "test"):
         if part not in parts or "train" not in parts:
             continue
@@ -118,5 +120,5 @@ def _with_hidden_parts(values: np.ndarray, missing: Indices, parts: Parts) -> In
     return missing
 
 
-def _names_in(state: State) -> list[Any] | None:
-    return state["several"]["names"] if state["several"] else state["classes"]  # type: ignore[no-any-return]
+def _names_in(state: State) -> list[Cell] | None:
+    return state["several"]["names"] if state["several"] else state["classes"]

@@ -1,16 +1,12 @@
-"""Finding the classes of rows that come in many blocks, in bounded memory."""
-
-from typing import Any
+"""Finding the label's classes in rows that are too many to hold, such as shards."""
 
 import numpy as np
 import pyarrow as pa
 
-from datamod.aliases import State
+from datamod.aliases import Cell, State
 from datamod.config.schema.files.tables import LabelKeys
 from datamod.datasets.cache import Draft, Entry
-from datamod.datasets.reader import FieldSpec
 from datamod.datasets.rows.base import Rows
-from datamod.datasets.samples import SampleColumn
 from datamod.datasets.tables.infer.numbers import TEXT
 from datamod.datasets.tables.io.sheet import Sheet, class_field
 from datamod.datasets.tables.labels import labels_in, state_of
@@ -43,21 +39,15 @@ class _DistinctCells:
         meta = {"words": words, "names": cells.class_names.get(name)}
         return Entry({"codes": np.asarray(encoded.indices)}, meta)
 
-    def encode(self, parsed: Entry, state: State) -> dict[str, SampleColumn]:
-        return {}
-
-    def specs(self, state: State) -> dict[str, FieldSpec]:
-        return {}
-
 
 def survey(
     rows: Rows, columns: list[str], keys: LabelKeys, saved: State | None
-) -> tuple[State, dict[str, Any]]:
-    """The label's state, and how its numbers are written. With these, each block is read alone."""
+) -> tuple[State, State]:
+    """The label's state, and the styles of its numbers. With these, any block can be read alone."""
     if saved is not None and (saved["classes"] or saved["several"]):
         return saved, {}
 
-    def build(draft: Draft) -> dict[str, Any]:
+    def build(draft: Draft) -> dict[str, object]:
         sheet, state = _distinct(rows, columns, keys)
         if sheet is not None:
             state = state_of(labels_in(sheet, columns, keys, saved))
@@ -71,9 +61,9 @@ def survey(
 
 
 def _distinct(rows: Rows, columns: list[str], keys: LabelKeys) -> tuple[Sheet | None, State]:
-    """A short sheet that has the same label as the rows, or else the state of several labels."""
+    """A short sheet with each distinct label of the rows; or else None and the label's state."""
     train = None if rows.parts is None else rows.parts["train"]
-    is_trained: dict[Any, bool] = {}  # of each different cell
+    is_trained: dict[Cell, bool] = {}  # of each different cell
     state: State = {}
     for block in rows.parsed(_DistinctCells(columns, keys)):
         meta = block.parsed.meta
@@ -106,12 +96,14 @@ def _is_multilabel(state: State) -> bool:
     return bool(state["several"] and state["several"]["multilabel"])
 
 
-def _has_numbers(words: list[Any]) -> bool:
+def _has_numbers(words: list[Cell]) -> bool:
     return any(isinstance(word, int | float) for word in words)
 
 
-def _sheet_of(name: str, is_trained: dict[Any, bool], size: int, names: list[Any] | None) -> Sheet:
-    """Each cell comes twice if the rows are enough, as classes are values that rows share."""
+def _sheet_of(
+    name: str, is_trained: dict[Cell, bool], size: int, names: list[Cell] | None
+) -> Sheet:
+    """A sheet of these cells. Each comes twice if it can, as only repeated values are classes."""
     count = min(size, 2 * len(is_trained) + 2)
     order = np.resize(np.arange(len(is_trained)), count)
     try:

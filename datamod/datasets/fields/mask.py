@@ -24,7 +24,7 @@ _PROBED = 32
 
 
 class DecodedMasks(Decoded):
-    """Each is cut and resized as its image is, but never blended."""
+    """A column of masks. Each is cropped and resized as its image is, but never blended."""
 
     def __init__(
         self, media: Sequence[Media], coding: MaskCoding, images: Sequence[Media], form: ImageForm
@@ -54,7 +54,10 @@ class DecodedMasks(Decoded):
 
 
 class MaskField(MediaField[MaskKeys]):
-    """Its state is a `MaskCoding`, for a mixture with its parts' `others` and all `classes`."""
+    """Decodes a mask for each row. Its state is the `MaskCoding` of its pixel values.
+
+    In a mixture, the state also has the codings of the `others`, and the `classes` of all parts.
+    """
 
     def __init__(self, options: MaskKeys, context: FieldContext) -> None:
         super().__init__(options, context)
@@ -140,6 +143,6 @@ class MaskField(MediaField[MaskKeys]):
 
 
 def _coding_for(options: MaskKeys, codings: Sequence[MaskCoding]) -> MaskCoding:
-    """The one with the classes that the keys name, or else with the most."""
+    """The coding whose classes the keys name, or else the one with the most classes."""
     names = list(map(str, options.classes or ()))
     return max(codings, key=lambda coding: (coding.names == names, len(coding.names)))

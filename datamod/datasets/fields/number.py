@@ -1,11 +1,9 @@
 """The field `number`: one number for each row, unscaled."""
 
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 
-from datamod.aliases import State
+from datamod.aliases import Cell, State
 from datamod.config.schema.files.tables import NumberKeys
 from datamod.datasets.cache import Entry
 from datamod.datasets.fields.base import ParsedField
@@ -16,7 +14,7 @@ from datamod.errors import ConfigError
 
 
 class NumberField(ParsedField[NumberKeys]):
-    """float32, with NaN for a gap."""
+    """Gives float32, with NaN for a missing value."""
 
     identity = 1
 
@@ -24,7 +22,7 @@ class NumberField(ParsedField[NumberKeys]):
         values = cells.numbers(self.context.key("column", "keep"), self.columns[0])
         return Entry({"values": values.astype(np.float32)}, {})
 
-    def convert(self, cell: Any) -> np.float32:
+    def convert(self, cell: Cell) -> np.float32:
         if cell is None or isinstance(cell, int | float | np.number):
             return np.float32("nan" if cell is None else cell)
         try:

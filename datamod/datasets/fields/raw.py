@@ -1,11 +1,9 @@
 """The field `raw`: the cells as they are, which a batch holds in a list."""
 
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 
-from datamod.aliases import State
+from datamod.aliases import Cell, State
 from datamod.config.schema.files.tables import RawKeys
 from datamod.datasets.cache import Entry
 from datamod.datasets.fields.base import ParsedField
@@ -18,7 +16,7 @@ from datamod.sources import PackedList
 
 class RawField(ParsedField[RawKeys]):
     @property
-    def identity(self) -> Any:
+    def identity(self) -> object:
         return [1, "numeric"] if self.options.numeric else 1
 
     def parse(self, cells: Sheet) -> Entry:
@@ -32,7 +30,7 @@ class RawField(ParsedField[RawKeys]):
         name = self.columns[0]
         return cells.values(name, "numeric") if self.options.numeric else cells.raw(name)
 
-    def convert(self, cell: Any) -> Any:
+    def convert(self, cell: Cell) -> Cell:
         if self.options.numeric and isinstance(cell, str):
             try:
                 cell = self._column(Sheet.of(pa.table({self.columns[0]: [cell]})))[0].as_py()

@@ -3,24 +3,23 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
-from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamod.aliases import State
+from datamod.aliases import Sample, State
 from datamod.collate.padding_values import IGNORED
+from datamod.config.schema.base import Location
 from datamod.config.schema.files.texts import TextKeys
 from datamod.datasets.cache import Draft, Entry
-from datamod.datasets.column_names import listed
 from datamod.datasets.fields.base import FieldContext, ParsedField
 from datamod.datasets.fields.tokens import ids, words
+from datamod.datasets.fields.tokens.forms import FORMS, check_form, mark_columns, require_support
 from datamod.datasets.fields.tokens.ready import (
     LOSS_ROLES,
     contents,
-    mark_names,
     marks_in,
     require_single_samples,
     role_of,
@@ -37,26 +36,21 @@ from datamod.datasets.fields.tokens.tokenizer import (
     TextTokenizer,
     conventions_of,
     keep_loaded,
+    one_tokenizer,
     portable,
+    saved_path,
     shared_tokenizer,
 )
 from datamod.datasets.fields.traits import Panels, Piece
 from datamod.datasets.reader import FieldSpec
-from datamod.datasets.rows.base import Block, Unusable, marks_of
+from datamod.datasets.rows.base import Unusable, marks_of
 from datamod.datasets.samples import SampleColumn
-from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import Sheet
 from datamod.epoch.splits import Parts
-from datamod.errors import ConfigError, show
+from datamod.errors import ConfigError
 from datamod.indices import Indices, rows_digest
 from datamod.sources.ragged import Ragged
 
-# Each form of a text: how messages call it, and the keys beside max_length that apply to it.
-FORMS = {
-    "words": ("texts that are cut into words", ("vocab_size", "min_count", "lowercase")),
-    "pretrained": ("texts that a tokenizer cuts", ("tokenizer", "end_token", "prefix")),
-    "ids": ("ready token ids", ("vocab_size", "marks", "keep_padding")),
-}
 _CONVENTIONS = ("takes_types", "pad_type", "padding_side", "cuts_left")
 
 
@@ -69,7 +63,11 @@ class Observed(NamedTuple):
 
 
 class TextField(ParsedField[TextKeys]):
-    """`parse` gives all tokens end to end as `codes`: their ids, or their places in `words`."""
+    """Turns a column of texts, or of ready ids, into token ids.
+
+    Its `form` is a key of `FORMS`. `parse` gives all tokens end to end as `codes`. Those are ids,
+    except for words, where they index the block's own `words` until the vocabulary is fitted.
+    """
 
     truncation = None
     are_conversations = False
@@ -82,15 +80,16 @@ class TextField(ParsedField[TextKeys]):
         self._own_tokenizer: TextTokenizer | None = None
         self._conventions: State = {}  # those of transformers, for a field that a model takes whole
         self._is_pair = options.columns is not None
-        self._require_support()
-        if (tokenizer := self._named_tokenizer()) is None:
-            self.columns += self._mark_columns()
+        tokenizer = self._named_tokenizer()
+        require_support(options, context, has_tokenizer=tokenizer is not None)
+        if tokenizer is None:
+            self.columns += mark_columns(options, context, self.columns)
             self.form = self._scan.meta["form"] or "words"  # a request's texts may all be empty
         else:
             self.columns += self._further_columns()
             self._open_tokenizer(tokenizer)
             self.form = "pretrained"
-        self._check_form()
+        check_form(self.form, options, context, self.columns[0], self._end_id is not None)
         self.learns_inputs = self.form == "words"
         self.is_marked = False
         if options.target:
@@ -102,7 +101,7 @@ class TextField(ParsedField[TextKeys]):
             self.notes += ids.padding_notes(context.saved or self.fit([self.observe(np.arange(0))]))
 
     @property
-    def identity(self) -> Any:
+    def identity(self) -> object:
         options = self.options
         cutting: list[object] = [options.lowercase, options.max_length, options.keep_padding]
         cutting += [options.prefix, options.target, options.tags, self._keeps_types]
@@ -135,7 +134,7 @@ class TextField(ParsedField[TextKeys]):
 
     def observe(self, train: Indices) -> Observed:
         def count(draft: Draft | None = None) -> dict[str, Any]:
-            return self.rows.tallied(self, _WordCounts, partial(marks_of, train)).entry().meta
+            return self.rows.tallied(self, words.WordCounts, partial(marks_of, train)).entry().meta
 
         counts: Counter[str] = Counter()
         if self.form == "words" and self.rows.is_held:
@@ -158,7 +157,7 @@ class TextField(ParsedField[TextKeys]):
                 f"and some {FORMS[forms[0]][0]}.\nGive them all one tokenizer."
             )
         elif "pretrained" in forms:
-            state = _one_tokenizer([each.facts for each in observed if each.form == "pretrained"])
+            state = one_tokenizer([each.facts for each in observed if each.form == "pretrained"])
         else:
             lowest = min(each.facts["lowest"] for each in observed)
             highest = max(each.facts["highest"] for each in observed)
@@ -219,8 +218,8 @@ class TextField(ParsedField[TextKeys]):
     def decode(self, ids: list[int], state: State) -> str | None:
         return self._tokenizer.decode(ids) if self.form == "pretrained" else None
 
-    def show(self, row: int, sample: Mapping[str, Any], state: State) -> Panels:
-        """A pair, or a source and its target, as their tokens spell them."""
+    def show(self, row: int, sample: Mapping[str, Sample], state: State) -> Panels:
+        """The decoded text of a pair, or of a source or target, for `inspect`."""
         if self.form != "pretrained" or not (self._is_pair or self.targets or "labels" in sample):
             return {}
         ids = sample[self.name].tolist()
@@ -237,18 +236,18 @@ class TextField(ParsedField[TextKeys]):
         return {name: [Piece(decode(ids), "", is_trained)] for name, ids in texts.items()}
 
     def raw_values(self) -> Ragged | None:
-        """The vocabulary makes texts equal that differ in rare words only."""
+        """The tokens before the vocabulary, which would make texts with rare words look equal."""
         if not self.rows.is_held:
             return None
         (block,) = self.rows.parsed(self)
         return Ragged.from_flat(block.parsed.arrays["codes"], block.parsed.arrays["lengths"])
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_own_tokenizer": None}
 
     @property
     def _tokenizer(self) -> TextTokenizer:
-        """A field that workers are given holds none, and uses that of its process."""
+        """The field's own tokenizer, or in a worker the one that the process shares."""
         if self._own_tokenizer is not None:
             return self._own_tokenizer
         name, cuts_left = self._tokenizer_name, self._conventions.get("cuts_left", False)
@@ -256,44 +255,19 @@ class TextField(ParsedField[TextKeys]):
             name, self.options.max_length, self._digest, self._is_pair, cuts_left
         )
 
-    def _named_tokenizer(self) -> Any:
-        """A target has by default that of the text before it."""
+    def _named_tokenizer(self) -> Location | None:
+        """The tokenizer's name. A target defaults to that of a text before it."""
         earlier = self.context.earlier.values() if self.options.target else ()
         texts = [self, *(each for each in earlier if isinstance(each, TextField))]
         return next(filter(None, (each.options.tokenizer for each in texts)), None)
 
-    def _require_support(self) -> None:
-        """Pairs, tags and targets need a tokenizer, and cannot be packed."""
-        options, key = self.options, self.context.key
-        uses = {
-            "a pair of texts": self._is_pair,
-            "words with tags": options.tags is not None,
-            "a target text": options.target,
-        }
-        if (what := next((what for what, is_so in uses.items() if is_so), None)) is None:
-            return
-        if self.context.packs:
-            raise ConfigError(
-                f"dataset.pack is for predicting each next token, but the field {self.name} is "
-                f"{what}.\nRemove it; batch_sampler=bucket also saves padding."
-            )
-        if self._named_tokenizer() is None:
-            raise ConfigError(
-                f"The field {self.name} is {what}, which needs a tokenizer.\n"
-                f"Name one with {key('tokenizer')}."
-            )
-
     def _further_columns(self) -> list[str]:
-        """Those that it reads beside the texts."""
+        """The columns that a subclass reads beside the texts."""
         return []
 
-    def _open_tokenizer(self, name: Any) -> None:
+    def _open_tokenizer(self, name: Location) -> None:
         saved = self.context.saved or {}
-        if (
-            not stored_path(name).exists()
-            and Path(saved.get("tokenizer", "")).name == Path(name).name
-        ):
-            name = saved["tokenizer"]  # a relative path, and the run was in another folder
+        name = saved_path(name, saved.get("tokenizer"))
         if self._gives_mask or self.options.target:
             kept = {key: saved[key] for key in _CONVENTIONS if key in saved}
             self._conventions = kept if saved else conventions_of(str(portable(name)))
@@ -320,46 +294,8 @@ class TextField(ParsedField[TextKeys]):
         else:
             keep_loaded(self._tokenizer_name, tokenizer, self._is_pair)
 
-    def _mark_columns(self) -> list[str]:
-        names, wish, key = self.rows.names, self.options.marks, self.context.key("marks")
-        if wish is None:
-            with_loss = self.context.packs or self.name == "input_ids"
-            return [name for name in mark_names(names.names, with_loss) if name not in self.columns]
-        found = names.find_all(key, listed(wish), self.context.run)
-        if unknown := [name for name in found if role_of(name) is None]:
-            raise ConfigError(
-                f"{key} names {unknown[0]}, which is no usual name of labels, a mask or a pack's "
-                "bounds.\nRename the column, such as to loss_mask or seq_lengths."
-            )
-        return found
-
-    def _check_form(self) -> None:
-        """Refuses keys that would have no effect, and a checkpoint of another form."""
-        what, applying = FORMS[self.form]
-        saved, unset = self.context.saved, TextKeys()
-        if saved is not None and ("vocabulary" in saved) != (self.form == "words"):
-            then = FORMS["words"][0] if "vocabulary" in saved else "a tokenizer's ids"
-            raise ConfigError(
-                f"The column {self.columns[0]} holds {what}, but the checkpoint was trained on "
-                f"{then}.\nGive it data of that form."
-            )
-        if self.context.packs and self.form == "words":
-            raise ConfigError(
-                f"dataset.pack has no effect on {what}.\nName a tokenizer with "
-                f"{self.context.key('tokenizer')}, or remove it."
-            )
-        for key in sorted({key for _, keys in FORMS.values() for key in keys} - {*applying}):
-            if (value := getattr(self.options, key)) not in (getattr(unset, key), []):
-                raise ConfigError(
-                    f"{self.context.key(key)}={show(value)} has no effect on {what}.\nRemove it."
-                )
-        if self.options.end_token is not None and self._end_id is None:
-            raise ConfigError(
-                f"{self.context.key('end_token')} has no effect without dataset.pack.\nRemove it."
-            )
-
     def _parse_inputs(self, cells: Sheet) -> Entry:
-        """Texts or pairs, with their tokens' types. A blank target is no label."""
+        """Parses pairs, targets and prefixed texts. A blank target makes its row unusable."""
         for name in () if self.options.target else self.columns:
             cells.require_in_all_parts(name)
         texts = [cells.text(name) for name in self.columns]
@@ -370,18 +306,18 @@ class TextField(ParsedField[TextKeys]):
             start, between = (pa.scalar(text, first.type) for text in (prefix, ""))
             first = pc.binary_join_element_wise(start, first, between)
         inputs = pa.table([first, *second], ["first", "second"][: len(texts)])
-        arrays = self._encoded(inputs, sum(map(text_sizes, [first, *second])))
+        arrays = self._encoded(inputs, np.sum([text_sizes(each) for each in (first, *second)], 0))
         if self.options.target:
             arrays["untrained"] = np.flatnonzero(~is_filled)
         return Entry(arrays, meta)
 
-    def _encoded(self, inputs: Any, sizes: Any, are_words: bool = False) -> dict[str, np.ndarray]:
-        """`inputs` are lists of words, or a table with the one or two texts of each row."""
+    def _encoded(self, inputs: list[list[str]] | pa.Table, sizes: Indices) -> dict[str, np.ndarray]:
+        """Tokenises lists of words, or a table of one or two texts. `sizes` are in bytes."""
         tokenizer = self._tokenizer
 
         def work(rows: slice) -> dict[str, np.ndarray]:
-            if are_words:
-                return tokenizer.encode_inputs(inputs[rows], are_words)
+            if isinstance(inputs, list):
+                return tokenizer.encode_inputs(inputs[rows], are_words=True)
             first, *second = inputs[rows].to_pydict().values()
             return tokenizer.encode_inputs(list(zip(first, *second)) if second else first, False)
 
@@ -410,9 +346,9 @@ class TextField(ParsedField[TextKeys]):
 
     @cached_property
     def _lengths(self) -> np.ndarray:
-        """Rows in blocks keep them apart from the scan, as most runs need none."""
+        """Each row's tokens. Unless the rows are held this takes a pass, which most runs spare."""
 
-        def build(draft: Draft) -> dict[str, Any]:
+        def build(draft: Draft) -> dict[str, object]:
             for block in self.rows.outlined(self):
                 draft.append("lengths", np.asarray(block.parsed.arrays["lengths"], "<i4"))
             return {}
@@ -423,7 +359,7 @@ class TextField(ParsedField[TextKeys]):
 
     @cached_property
     def _scan(self) -> Entry:
-        """The `untrained` rows, the figures of one pass over all, and held rows' `lengths`."""
+        """One pass over all rows: their figures, the `untrained` ones, and any `lengths`."""
 
         def build(draft: Draft) -> dict[str, Any]:
             found: dict[str, Any] = {"form": None, "lowest": 1, "highest": 0}
@@ -482,7 +418,7 @@ class TextField(ParsedField[TextKeys]):
 
     @property
     def _gives_labels(self) -> bool:
-        """Beside its ids, one for each token."""
+        """Whether it gives `labels` beside its ids, one for each token."""
         return bool(self.targets) and not self.options.target
 
     def _labels(self, parsed: Entry) -> np.ndarray:
@@ -494,41 +430,4 @@ class TextField(ParsedField[TextKeys]):
             return codes, lengths
         if "words" not in parsed.arrays:  # all are empty
             return np.full(len(lengths), words.UNKNOWN, np.int32), lengths + 1
-        return words.ids_of(_words(parsed), state["vocabulary"])[codes], lengths
-
-
-class _WordCounts:
-    """The tally that a vocabulary is made from."""
-
-    name: ClassVar[str] = "words 1"
-    is_full = False
-
-    def __init__(self) -> None:
-        self._counts = Counter[str]()
-
-    def add(self, block: Block, marks: np.ndarray) -> None:
-        if "words" in (arrays := block.parsed.arrays):
-            codes = arrays["codes"][marks.astype(bool).repeat(arrays["lengths"])]
-            self._counts.update(words.count_words(_words(block.parsed), codes))
-
-    def entry(self) -> Entry:
-        return Entry({}, {"counts": dict(sorted(self._counts.items()))})
-
-    def join(self, start: int, entry: Entry) -> None:
-        self._counts.update(entry.meta["counts"])
-
-
-def _words(parsed: Entry) -> list[str]:
-    return parsed.arrays["words"].tobytes().decode().split("\n")
-
-
-def _one_tokenizer(states: list[State]) -> State:
-    """That of the first, if all give their ids one meaning."""
-    first, *others = states
-    for other in others:
-        if all(other[key] != first[key] for key in ("fingerprint", "tokenizer")):
-            raise ConfigError(
-                "The parts of a mixture must be of one kind, but they have the tokenizers "
-                f"{first['tokenizer']} and {other['tokenizer']}.\nSet one for all parts."
-            )
-    return first
+        return words.ids_of(words.words_in(parsed), state["vocabulary"])[codes], lengths

@@ -1,13 +1,14 @@
-"""What some fields can tell the pipeline, beyond what all do."""
+"""Protocols for what only some fields offer. The reader and `inspect` check for them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from datamod.aliases import State
+from datamod.aliases import Cell, Sample, State
 from datamod.datasets.file_labels import Labels
 from datamod.indices import Indices
+from datamod.sources.ragged import Ragged
 
 
 @runtime_checkable
@@ -22,7 +23,7 @@ class HasLabels(Protocol):
 class HasManyClasses(Protocol):
     """A target with many classes in each row, as a mask has."""
 
-    target_classes: list[Any]
+    target_classes: list[Cell]
 
 
 @runtime_checkable
@@ -49,7 +50,7 @@ class HasTokens(Protocol):
 
 @runtime_checkable
 class HasRawValues(Protocol):
-    def raw_values(self) -> Any:
+    def raw_values(self) -> Ragged | None:
         """As `DatasetReader.raw_inputs`."""
 
 
@@ -68,5 +69,5 @@ Panels = dict[str, list[Piece]]  # by their titles; they stand side by side
 class ShowsSamples(Protocol):
     """A field that `inspect` cannot show well as numbers or as the file's cells."""
 
-    def show(self, row: int, sample: Mapping[str, Any], state: State) -> Panels:
+    def show(self, row: int, sample: Mapping[str, Sample], state: State) -> Panels:
         """Its part of a sample, from before transforms and packing. Empty for the usual view."""

@@ -50,7 +50,7 @@ class Unusable(NamedTuple):
 
 
 class Parser(Protocol):
-    """What turns the cells of many rows at once into arrays. Most are a `ParsedField`."""
+    """Turns the cells of many rows at once into arrays."""
 
     @property
     def columns(self) -> list[str]: ...
@@ -62,11 +62,15 @@ class Parser(Protocol):
     def parse(self, cells: "Sheet") -> Entry:
         """Arrays that do not depend on the split, so that a cache can keep them."""
 
+
+class Encoder(Parser, Protocol):
+    """A parser that also makes the samples' values, as a `ParsedField` does."""
+
     def encode(self, parsed: Entry, state: State) -> dict[str, SampleColumn]:
         """The samples' values for those rows: arrays, `Ragged`, or an `ArrayDataset` of arrays."""
 
     def specs(self, state: State) -> dict[str, FieldSpec]:
-        """One for each value that `encode` gives. It takes no pass over the data."""
+        """A spec for each value that `encode` gives. It takes no pass over the data."""
 
 
 @runtime_checkable
@@ -139,7 +143,7 @@ class Rows(ABC):
         """The parser's result for all rows, in blocks and in order. It may take a whole pass."""
 
     @abstractmethod
-    def encoded(self, parser: Parser, state: State) -> Mapping[str, SampleColumn]:
+    def encoded(self, parser: Encoder, state: State) -> Mapping[str, SampleColumn]:
         """What `parser.encode` gives for all rows, at once or as they are needed."""
 
     @abstractmethod

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from datamod.aliases import Cell, State
 from datamod.datasets.cache import Draft, Entry, arrays_of, cached
 from datamod.datasets.column_names import Names
-from datamod.datasets.rows.base import Block, Media, NamedBytes, Parser, Rows, Unusable
+from datamod.datasets.rows.base import Block, Encoder, Media, NamedBytes, Parser, Rows, Unusable
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables.infer.arrow_types import BYTES
@@ -137,7 +137,7 @@ class HeldRows(Rows):
             self._parsed[key] = self.from_sheet(settings, parser.parse, parser.columns)
         return [Block(0, self.size, self._parsed[key])]
 
-    def encoded(self, parser: Parser, state: State) -> Mapping[str, SampleColumn]:
+    def encoded(self, parser: Encoder, state: State) -> Mapping[str, SampleColumn]:
         return parser.encode(self.parsed(parser)[0].parsed, state)
 
     def remember(

@@ -31,6 +31,8 @@ _WAY_OUT = (
 
 
 class Written(NamedTuple):
+    """A conversation as text, and the ranges of it that are answers or are trained on."""
+
     text: str
     spans: list[Span]
 
@@ -47,7 +49,7 @@ class Stops(NamedTuple):
     heading: re.Pattern[str]  # the start of the next turn, up to and with its token
 
     def added_to(self, written: Written, last: Message) -> Written:
-        """With a stop at the end of each answer's span."""
+        """The text with a stop after its last answer, and each span extended over its stop."""
         text, spans = written.text, []
         for start, end in written.spans:
             has_stop = text.endswith((self.answer, self.call), start, end)
@@ -70,6 +72,7 @@ class Layout(NamedTuple):
 
 
 def unclear(why: str) -> BadRow:
+    """The error for a row whose answers cannot be found for certain."""
     return BadRow(f"The answers cannot be found for certain: {why}.\n{_WAY_OUT}")
 
 
@@ -167,7 +170,7 @@ def _stretches(conversation: Conversation, write: Write, layout: Layout) -> list
 
 
 def _places(text: str, stretches: list[str]) -> list[int]:
-    """Where each begins. If the earliest fit is also the latest, then there is no other."""
+    """Where each stretch begins in the text. Raises unless they fit in exactly one way."""
     first, *middle, last = stretches
     earliest, start, end = [], len(first), len(text) - len(last)
     fits = text.startswith(first) and text.endswith(last) and start <= end

@@ -1,11 +1,11 @@
 """Which columns hold the conversations, and which say something about them."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from datamod.config.schema.base import FieldName
 from datamod.config.schema.files.chat import ChatKeys
 from datamod.datasets.column_names import Names, listed
 from datamod.datasets.fields.base import FieldContext
@@ -14,7 +14,7 @@ from datamod.datasets.fields.chat.messages import REASONING
 from datamod.datasets.fields.tokens.ready import mark_names
 from datamod.errors import ConfigError, suggest
 
-Columns = dict[str, str]  # the column that plays each part
+Columns = dict[str, str]  # the column for each *part* of a conversation, such as "prompt"
 _MESSAGE_KEYS = (*FLAGS, "label", *MEDIA, *PARTIAL, *REASONING)  # which dataset.drop may name too
 TEXTS = ("messages", "prompt", "completion")  # the parts that have a key of their own
 SIDES = ("chosen", "rejected")  # of a preference pair; they have keys too
@@ -45,11 +45,11 @@ _GOOD = {"1", "yes", "good", "desirable", "chosen", "accepted", "correct", "righ
 
 
 def choose_columns(options: ChatKeys, context: FieldContext) -> tuple[Columns, list[str]]:
-    """The column of each part, and for ready ids, those that may mark their tokens."""
+    """The column for each part of a conversation; and for ready ids, their columns of marks."""
     stored = context.rows.names
     whole = Names(dict.fromkeys(map(_record_or_column, stored.names)))
 
-    def find(key: str, name: Any) -> str:
+    def find(key: str, name: FieldName) -> str:
         return stored.get(name) or whole.find(context.key(key), name)
 
     wishes = {key: getattr(options, key) for key in ("column", *TEXTS, *SIDES)}
@@ -78,7 +78,7 @@ def choose_columns(options: ChatKeys, context: FieldContext) -> tuple[Columns, l
 
 
 def leaves(names: Iterable[str], name: str) -> list[str]:
-    """The column, or those that a table has made of its records, such as chosen.content."""
+    """The column `name`, or those that a table has flattened it into, such as chosen.content."""
     return [each for each in names if name in (each, _record_or_column(each))]
 
 
@@ -151,7 +151,7 @@ def flag_columns(names: Names, reserved: Collection[str | None]) -> Columns:
 
 
 def roles(used: Columns, columns: list[str]) -> tuple[list[str], list[str]]:
-    """Of the `columns`, the targets, and those that are only checked."""
+    """Of the `columns`, those that are learnt, and those that are only checked."""
     learnt = {"messages", "completion", "reasoning", "labels" if "labels" in used else "input_ids"}
     learnt |= {*SIDES} if "rejected" in used else set()
     targets, taken = [], []

@@ -1,4 +1,4 @@
-"""Why a row cannot be used. Each has a fault and its way out; whoever catches it knows the row."""
+"""The errors of one conversation. `Screen` catches them, and adds the row or skips it."""
 
 
 class BadRow(Exception):

@@ -6,12 +6,11 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from datamod.aliases import State
+from datamod.aliases import Sample, State
 from datamod.collate.padding_values import IGNORED
 from datamod.config.schema.files.chat import ChatKeys, ChatOptions
 from datamod.datasets.cache import Draft, Entry
@@ -54,12 +53,11 @@ from datamod.datasets.fields.tokens.ready import (
     role_of,
     sheet_tokens,
 )
-from datamod.datasets.fields.tokens.tokenizer import portable
+from datamod.datasets.fields.tokens.tokenizer import portable, saved_path
 from datamod.datasets.fields.traits import Panels
 from datamod.datasets.reader import FieldSpec, Kind
 from datamod.datasets.rows.base import Unusable
 from datamod.datasets.samples import SampleColumn
-from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import Sheet
 from datamod.errors import ConfigError
 from datamod.indices import Indices
@@ -77,7 +75,10 @@ _COUNTED = {
 
 
 class ChatField(ParsedField[ChatKeys]):
-    """Conversations or their ready ids. One pass finds the rows with no token to train on."""
+    """Tokenises conversations, or reads their ready ids.
+
+    It goes through all rows when it is opened, to find those that have no token to train on.
+    """
 
     is_marked = True
 
@@ -97,25 +98,25 @@ class ChatField(ParsedField[ChatKeys]):
             self._scan = self.rows.remember("chat", {"chat": self.identity}, self._scanned)
         self._take_scan()
 
-    def wanted(self) -> list[Any]:
-        """None, as `choose_columns` finds them."""
+    def wanted(self) -> list[str]:
+        """No columns, as `choose_columns` finds them."""
         return []
 
     @property
     def spoken_columns(self) -> list[str]:
-        """Those with the turns or their ids, without a system prompt, tools or flags."""
+        """The columns with the turns or their ids, but not a system prompt, tools or flags."""
         names = (self._parts[part] for part in _SPOKEN if part in self._parts)
         return [leaf for name in names for leaf in leaves(self.rows.names.names, name)]
 
     @property
-    def identity(self) -> Any:
+    def identity(self) -> object:
         options, context = self.options, self.context
         keys = [options.train_on, self._limit, options.drop, options.template_drops]
         digest = self._tokenizer and self._tokenizer.digest
         return [VERSION, self._parts, self._marks, keys, digest, context.run.skips, context.packs]
 
     def parse(self, cells: Sheet) -> Entry:
-        """The samples end to end, and for each way to be left out, the rows that are."""
+        """The rows' tokens end to end, and under `reasons` why each row is left out, if it is."""
         parts = dict(self._parts)
         for part in parts.keys() & (TEXTS + SIDES if self._are_pairs else TEXTS):
             cells.require_in_all_parts(parts[part])
@@ -147,7 +148,7 @@ class ChatField(ParsedField[ChatKeys]):
         return tokenizer.facts | {key: portable(self._located(key)) for key in _LOCATED}
 
     def fit(self, observed: Sequence[State]) -> State:
-        """The parts of a mixture may have different templates, but one vocabulary."""
+        """The state. The parts of a mixture may have different templates, but one vocabulary."""
         known = [each for each in observed if "tokenizer" in each]
         if len({each["fingerprint"] for each in known}) > 1:
             names = " and ".join(dict.fromkeys(each["tokenizer"] for each in known))
@@ -181,16 +182,15 @@ class ChatField(ParsedField[ChatKeys]):
     def decode(self, ids: list[int], state: State) -> str | None:
         return self._tokenizer.decode(ids) if self._tokenizer else None
 
-    def show(self, row: int, sample: Mapping[str, Any], state: State) -> Panels:
+    def show(self, row: int, sample: Mapping[str, Sample], state: State) -> Panels:
         if self._are_pairs and self._tokenizer:
             return pair_panels(sample, self._tokenizer.decode)
         return {}
 
     def _located(self, key: str) -> Any:
-        """The key's value, or the checkpoint's if that run was in another folder."""
-        name, saved = getattr(self._keys, key), (self.context.saved or {}).get(key)
-        is_moved = name and saved and Path(name).name == Path(saved).name
-        return saved if is_moved and not stored_path(name).exists() else name
+        """The path that the key gives, or the checkpoint's if that run was in another folder."""
+        name = getattr(self._keys, key)
+        return name and saved_path(name, (self.context.saved or {}).get(key))
 
     def _open_tokenizer(self) -> ChatTokenizer | None:
         if self.options.tokenizer is None:
@@ -340,7 +340,7 @@ class ChatField(ParsedField[ChatKeys]):
             )
 
     def _require_whole_prompts(self, rows: Indices) -> None:
-        """Rows of a request need no answer, but one that is cut does not end where that begins."""
+        """Refuses a request whose prompt is turned off or cut. These `rows` have no answer."""
         for row, length in zip(rows.tolist(), self.lengths()[rows].tolist()):
             if not 0 < length < (self._limit or np.inf):
                 raise ConfigError(

@@ -1,10 +1,10 @@
-"""What a row or a message says of itself: that it takes no loss, or that it has pictures."""
+"""The keys of a row or a message that turn its loss off, or that hold media."""
 
 import reprlib
 from collections.abc import Mapping
 from itertools import product
-from typing import Any
 
+from datamod.aliases import Cell
 from datamod.datasets.fields.chat.errors import Unsupported
 
 # The names that OpenAI, axolotl, torchtune, ms-swift, LLaMA-Factory and others give to a flag.
@@ -23,7 +23,7 @@ _UNSUPPORTED = frozenset((*MEDIA, *PARTIAL))
 _FLAGS = frozenset(FLAGS)
 
 
-def is_on(name: str, value: Any) -> bool:
+def is_on(name: str, value: Cell) -> bool:
     """Whether this value of the flag `name` leaves the loss on."""
     word = str(value).strip().lower()
     if word == "nan" or (name, word) == ("mask", "user"):  # a gap; NeMo's way to mask prompts
@@ -41,7 +41,7 @@ def is_on(name: str, value: Any) -> bool:
     return (word in _ON) != (name in _INVERTED)
 
 
-def flags_of(record: Mapping[str, Any]) -> dict[str, bool]:
+def flags_of(record: Mapping[str, Cell]) -> dict[str, bool]:
     """For each flag of a row, a message or a part of one, whether it leaves the loss on."""
     record = {str(name).lower(): value for name, value in record.items()}
     flags = {name: is_on(name, record[name]) for name in record if name in _FLAGS}
@@ -50,7 +50,7 @@ def flags_of(record: Mapping[str, Any]) -> dict[str, bool]:
     return flags
 
 
-def require_text_only(record: Mapping[str, Any]) -> None:
+def require_text_only(record: Mapping[str, Cell]) -> None:
     for key, value in record.items():
         if (name := str(key).lower()) in _UNSUPPORTED and value not in ("", "[]", [], {}):
             why = "only text can be read" if name in MEDIA else "an answer is trained on as a whole"

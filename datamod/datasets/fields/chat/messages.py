@@ -6,12 +6,13 @@ import reprlib
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from datamod.aliases import Cell
 from datamod.datasets.fields.chat.errors import BadRow, Unsupported
 from datamod.datasets.fields.chat.flags import flags_of, require_text_only
 
-Message = dict[str, Any]
+Message = dict[str, Cell]
 ASSISTANT, TOOL = "assistant", "tool"
 REASONING = ("reasoning_content", "thinking", "reasoning")  # a message's keys, and types of parts
 _CALLING = ("function_call", "tool_call")  # ShareGPT's and ms-swift's roles for a call
@@ -29,16 +30,16 @@ _MAX_LITERAL = 1 << 22  # characters; Python's parser takes a hundred times a te
 
 class Conversation(NamedTuple):
     messages: list[Message]
-    trained: Sequence[bool] = ()  # for each answer
+    trained: Sequence[bool] = ()  # for each answer, whether it is trained on
     muted: Sequence[bool] = ()  # for each answer, whether a flag turns its loss off
-    tools: list[Any] | None = None
-    documents: list[Any] | None = None
-    variables: dict[str, Any] | None = None  # for the template
+    tools: list[Cell] | None = None
+    documents: list[Cell] | None = None
+    variables: dict[str, Cell] | None = None  # for the template
     prompt_flag: str | None = None  # a flag that asks for a loss on another speaker's message
     corrected: bool = False  # release 0.1 passed over something in it
 
 
-def conversation_of(given: list[Any], context: int = 0) -> Conversation:
+def conversation_of(given: list[Cell], context: int = 0) -> Conversation:
     """The checked messages. No answer among the first `context` is trained on."""
     if not given:
         raise BadRow("The conversation is empty.\nGive it messages, or remove the row.")
@@ -65,8 +66,8 @@ def conversation_of(given: list[Any], context: int = 0) -> Conversation:
     return Conversation(messages, trained, muted, prompt_flag=prompt_flag, corrected=corrected)
 
 
-def listed_in(cell: Any, name: str) -> list[Any]:
-    """A list, also from a text that spells one out, as JSON or pandas writes it."""
+def listed_in(cell: Cell, name: str) -> list[Cell]:
+    """The list in a cell, which may also be a text that spells one out."""
     value = parsed(cell) if isinstance(cell, str) else cell
     if isinstance(value, list | None):
         return value or []
@@ -76,7 +77,7 @@ def listed_in(cell: Any, name: str) -> list[Any]:
     )
 
 
-def parsed(text: str) -> Any:
+def parsed(text: str) -> Cell:
     """The list or record that the text spells out, or else the text."""
     if text.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
@@ -89,11 +90,11 @@ def parsed(text: str) -> Any:
     return text
 
 
-def is_message(value: Any) -> bool:
+def is_message(value: Cell) -> bool:
     return isinstance(value, dict) and ("role" in value or "from" in value)
 
 
-def role_of(message: Any) -> str | None:
+def role_of(message: Cell) -> str | None:
     return _ROLE_OF.get(_speaker(message)) if is_message(message) else None
 
 
@@ -101,7 +102,7 @@ def _speaker(message: Message) -> str:
     return str(message.get("role") or message.get("from")).strip().lower()
 
 
-def _message(given: Any, number: int) -> Message:
+def _message(given: Cell, number: int) -> Message:
     if not is_message(given):
         raise BadRow(
             f"Message {number} is {reprlib.repr(given)}, which has no role.\n"
@@ -126,7 +127,7 @@ def _message(given: Any, number: int) -> Message:
     return message | {"role": role} | _joined_parts(content, role, number)
 
 
-def _joined_parts(content: Any, role: str, number: int) -> Message:
+def _joined_parts(content: Cell, role: str, number: int) -> Message:
     """The message's content and any reasoning, from a list of typed parts."""
     joined = {"content": ""}
     for given in content if isinstance(content, list) else [None]:
@@ -148,16 +149,16 @@ def _joined_parts(content: Any, role: str, number: int) -> Message:
     return joined
 
 
-def _without_nulls(record: dict[str, Any]) -> dict[str, Any]:
+def _without_nulls(record: dict[str, Cell]) -> dict[str, Cell]:
     return {key: value for key, value in record.items() if value is not None}
 
 
-def _with_calls(answer: Message, calls: list[Any]) -> Message:
+def _with_calls(answer: Message, calls: list[Cell]) -> Message:
     return answer | {"tool_calls": [*answer.get("tool_calls", ()), *calls]}
 
 
-def _tool_call(call: Any, number: int) -> dict[str, Any]:
-    """Templates take the arguments as a record, and would quote OpenAI's text of JSON again."""
+def _tool_call(call: Cell, number: int) -> dict[str, Cell]:
+    """The call in the form that templates take, with its arguments as a dict and not JSON."""
     if isinstance(call, dict) and "function" not in call:
         call = {"type": "function", "function": call}
     function = call["function"] if isinstance(call, dict) else None
@@ -172,5 +173,5 @@ def _tool_call(call: Any, number: int) -> dict[str, Any]:
 
 
 def _says_something(answer: Message) -> bool:
-    """An empty answer would only teach the model to say nothing."""
+    """Whether the answer has content. An empty one would teach the model to say nothing."""
     return bool(answer["content"].strip() or any(map(answer.get, ("tool_calls", *REASONING))))

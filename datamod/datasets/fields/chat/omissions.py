@@ -58,6 +58,7 @@ def omissions(
 
 
 def _gives(text: str, write: Callable[[Conversation], str], conversation: Conversation) -> bool:
+    """Whether this conversation is written as `text`."""
     with suppress(BadRow):
         return write(conversation) == text
     return False
@@ -78,7 +79,7 @@ def _reasoning(message: Message) -> str:
 
 
 def _marked(message: Message, mark: Callable[[str], str], is_trained: bool) -> Message:
-    """With a mark in each of its texts. Reasoning within an answer is at the answer's start."""
+    """The message with a mark in each of its texts, to see which the template writes."""
     role, content = message["role"], message["content"] or ""
     if is_trained and _reasoning(message):
         letters = mark("reasoning")

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import takewhile
 from os.path import commonprefix
-from typing import Any
 
 import numpy as np
 
+from datamod.aliases import Cell, Sample
 from datamod.collate.padding_values import IGNORED
 from datamod.datasets.fields.chat.answers import MARK, Written
 from datamod.datasets.fields.chat.columns import SIDES, Columns
@@ -65,7 +65,7 @@ def write_pair(
     return written
 
 
-def _repeats(prompt: Any, shared: list[Any], chosen: list[Any]) -> bool:
+def _repeats(prompt: Cell, shared: list[Cell], chosen: list[Cell]) -> bool:
     """Whether the prompt's cell holds nothing but what two whole conversations have already."""
     if messages := messages_in(prompt):
         return bool(shared) and messages in (shared[: len(messages)], chosen)
@@ -74,9 +74,9 @@ def _repeats(prompt: Any, shared: list[Any], chosen: list[Any]) -> bool:
 
 
 def _whole_texts(
-    texts: list[Any], record: Record, columns: Columns, plain: PlainTemplate
+    texts: list[Cell], record: Record, columns: Columns, plain: PlainTemplate
 ) -> list[Written]:
-    """The prompt is the start that the texts share. They show no turns, so no template is used."""
+    """Writes a pair of plain texts, with no template. Their common start is the prompt."""
     if not all(isinstance(text, str) for text in texts):
         raise BadRow(f"{columns['chosen']} holds neither a text nor messages.\nGive it one.")
     if part := next((part for part in _BESIDE_TEXTS if record.get(part)), None):
@@ -101,7 +101,7 @@ def _no_prompt(columns: Columns) -> BadRow:
 
 
 def samples_of_pairs(given: Iterable[TrainedTokens], max_length: int | None) -> CutRows:
-    """`given` has each chosen side, and then its rejected one. A pair is as long as the longer."""
+    """The pairs' arrays, from rows in which chosen and rejected sides alternate."""
     ids, is_trained, lengths = map(np.concatenate, zip(*given))
     ends = lengths.cumsum().tolist()
     for start, middle, end in zip([0, *ends[1::2]], ends[::2], ends[1::2]):
@@ -126,7 +126,7 @@ def samples_of_pairs(given: Iterable[TrainedTokens], max_length: int | None) -> 
 
 
 def pair_values(arrays: Mapping[str, np.ndarray]) -> dict[str, SampleColumn]:
-    """No value is named input_ids or labels, so no language model's loss takes a pair by chance."""
+    """The samples' columns. None is named input_ids or labels, so no plain loss takes them."""
     return {
         f"{side}_{name}": Ragged.from_flat(arrays[f"{side}_{name}"], arrays[f"{side}_lengths"])
         for side in SIDES
@@ -134,7 +134,7 @@ def pair_values(arrays: Mapping[str, np.ndarray]) -> dict[str, SampleColumn]:
     }
 
 
-def pair_panels(sample: Mapping[str, Any], decode: Callable[[list[int]], str]) -> Panels:
+def pair_panels(sample: Mapping[str, Sample], decode: Callable[[list[int]], str]) -> Panels:
     """The prompt once, and what is scored of each side."""
     panels = {}
     for side in SIDES:

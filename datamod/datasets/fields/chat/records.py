@@ -2,8 +2,8 @@
 
 import reprlib
 from collections.abc import Collection
-from typing import Any
 
+from datamod.aliases import Cell
 from datamod.datasets.fields.chat.columns import Columns, preference_pairs
 from datamod.datasets.fields.chat.errors import BadRow, Unsupported
 from datamod.datasets.fields.chat.flags import FLAGS, flags_of, is_on, require_text_only
@@ -18,7 +18,7 @@ from datamod.datasets.fields.chat.messages import (
     role_of,
 )
 
-Record = dict[str, Any]  # a row's cells, by the part that they play
+Record = dict[str, Cell]  # a row's cells, by the part that they play
 _SAYING = {"content", "value", "tool_calls"}
 _READ_BY_0_1 = {"system", "system_prompt", "history", "tools"}
 
@@ -33,7 +33,7 @@ def turned_off_by(record: Record) -> str | None:
 
 
 def require_no_lists(record: Record) -> None:
-    """Beside ready ids, a list of flags has no messages to be about."""
+    """Refuses a list of flags beside ready ids, where it has no messages to refer to."""
     if name := next(iter(_listed_flags(record)), None):
         raise Unsupported(
             f"{name} is a list, but the row has no messages.\nCall it loss_mask if it is 1 for "
@@ -46,7 +46,7 @@ def read_conversation(record: Record, columns: Columns, drop: Collection[str] = 
     own = "messages" if "messages" in columns else "completion"
     if record.get("chosen") and record["chosen"] != record.get(own):
         raise Unsupported(f"The row has {preference_pairs(columns['chosen'])}")
-    before: list[Any]
+    before: list[Cell]
     if "messages" in columns:
         before, after = [], listed_in(record.get("messages"), columns["messages"])
     else:
@@ -65,7 +65,7 @@ def read_conversation(record: Record, columns: Columns, drop: Collection[str] = 
     )
 
 
-def _prompt_and_completion(record: Record, columns: Columns) -> tuple[list[Any], list[Any]]:
+def _prompt_and_completion(record: Record, columns: Columns) -> tuple[list[Cell], list[Cell]]:
     prompt, completion = record.get("prompt", ""), record.get("completion", "")
     more = record.get("input", "")
     if isinstance(more, str) and isinstance(prompt, str) and not messages_in(prompt):
@@ -88,7 +88,7 @@ def _prompt_and_completion(record: Record, columns: Columns) -> tuple[list[Any],
     return before, after
 
 
-def messages_in(cell: Any) -> list[Any] | None:
+def messages_in(cell: Cell) -> list[Cell] | None:
     """The messages that a cell holds, if it holds any rather than a text."""
     value = parsed(cell) if isinstance(cell, str) and cell.startswith(("[{", "{")) else cell
     items = value if isinstance(value, list) else [value]
@@ -97,13 +97,13 @@ def messages_in(cell: Any) -> list[Any] | None:
     return items if has_turn else None
 
 
-def _without(message: Any, keys: Collection[str]) -> Any:
+def _without(message: Cell, keys: Collection[str]) -> Cell:
     if not is_message(message):
         return message
     return {key: value for key, value in message.items() if not {key, str(key).lower()} & {*keys}}
 
 
-def _is_list(cell: Any) -> bool:
+def _is_list(cell: Cell) -> bool:
     return isinstance(cell, list) or (isinstance(cell, str) and cell.startswith("["))
 
 
@@ -111,8 +111,8 @@ def _listed_flags(record: Record) -> list[str]:
     return [part for part, cell in record.items() if part in FLAGS and _is_list(cell)]
 
 
-def _with_flags(messages: list[Any], record: Record) -> list[Any]:
-    """A column may list a flag for each message, or for each answer."""
+def _with_flags(messages: list[Cell], record: Record) -> list[Cell]:
+    """The messages, with the flags that a column lists for each message or each answer."""
     for name in _listed_flags(record):
         values = listed_in(record[name], name)
         places = [place for place, each in enumerate(messages) if is_message(each)]
@@ -129,7 +129,7 @@ def _with_flags(messages: list[Any], record: Record) -> list[Any]:
     return messages
 
 
-def _with_history(messages: list[Any], record: Record, columns: Columns) -> list[Any]:
+def _with_history(messages: list[Cell], record: Record, columns: Columns) -> list[Cell]:
     earlier = []
     for pair in listed_in(record.get("history"), columns.get("history", "")):
         if is_message(pair):
@@ -148,7 +148,7 @@ def _with_history(messages: list[Any], record: Record, columns: Columns) -> list
     return earlier + messages
 
 
-def _with_system(messages: list[Any], record: Record, columns: Columns) -> list[Any]:
+def _with_system(messages: list[Cell], record: Record, columns: Columns) -> list[Cell]:
     if "system" not in record or not messages:
         return messages
     if role_of(first := messages[0]) != "system":
@@ -162,14 +162,14 @@ def _with_system(messages: list[Any], record: Record, columns: Columns) -> list[
     return messages
 
 
-def _mappings(record: Record, part: str, each: str) -> list[Any] | None:
+def _mappings(record: Record, part: str, each: str) -> list[Cell] | None:
     values = listed_in(record.get(part), part)
     if not all(isinstance(value, dict) for value in values):
         raise BadRow(f"{part} holds {reprlib.repr(values)}.\nGive {each}.")
     return values or None
 
 
-def _variables(record: Record) -> dict[str, Any] | None:
+def _variables(record: Record) -> dict[str, Cell] | None:
     cell = record.get("variables")
     if isinstance(variables := parsed(cell) if isinstance(cell, str) else cell, dict | None):
         return variables

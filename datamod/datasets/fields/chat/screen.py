@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 
+from datamod.aliases import Cell
 from datamod.datasets.fields.chat.columns import Columns, leaves
 from datamod.datasets.fields.chat.errors import BadRow, Unsupported
 from datamod.datasets.fields.chat.records import Record, turned_off_by
@@ -19,7 +20,7 @@ _BLOCK = 1024  # rows that are Python objects at a time
 
 
 class Screen:
-    """`skips` leaves out a row that cannot be used, which is otherwise refused.
+    """Reads a block's rows. A bad one is refused, or with `skips` left out and counted.
 
     Attributes:
         codes: for each row, why it is left out, as a number of `reasons`; 0 if it is not.
@@ -66,7 +67,7 @@ def _records(sheet: Sheet, columns: Columns) -> Iterator[Record]:
 
 
 def cells_of(sheet: Sheet, name: str) -> pa.Array:
-    """Texts as they are written, or else lists, records or bytes."""
+    """A column as texts if it can be, and otherwise as its lists, records or bytes."""
     if name not in sheet.names:
         fields = {each.partition(".")[2]: sheet.raw(each) for each in leaves(sheet.names, name)}
         return pa.StructArray.from_arrays(fields.values(), list(fields))
@@ -76,8 +77,8 @@ def cells_of(sheet: Sheet, name: str) -> pa.Array:
         return sheet.raw(name)
 
 
-def _without_gaps(value: Any) -> Any:
-    """Parquet gives each record the keys of all the others, which a template would write out."""
+def _without_gaps(value: Cell) -> Cell:
+    """The cell without the null keys that Parquet adds, which a template would write out."""
     if isinstance(value, dict):
         return {key: _without_gaps(item) for key, item in value.items() if item is not None}
     return list(map(_without_gaps, value)) if isinstance(value, list) else value

@@ -6,6 +6,7 @@ from datetime import date
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from datamod.aliases import Cell
 from datamod.datasets.fields.chat.answers import (
     MARK,
     TRIAL,
@@ -103,7 +104,7 @@ class JinjaTemplate:
 
     Args:
         finds: whether the answers' places are needed.
-        tools: any that the template needs, to be tried with.
+        tools: some tools to try the template with, if it needs any.
         reshape: as for `Writer`.
     """
 
@@ -111,9 +112,9 @@ class JinjaTemplate:
         self,
         tokenizer: "PreTrainedTokenizerBase",
         source: str,
-        variables: dict[str, Any],
+        variables: dict[str, Cell],
         finds: bool,
-        tools: list[Any] | None = None,
+        tools: list[Cell] | None = None,
         reshape: Callable[[Message], Message] = dict,
     ) -> None:
         self._source = _TODAY.sub(lambda call: repr(_DATE.strftime(call[2])), source)
@@ -210,7 +211,7 @@ class _Refused(BadRow):
 
 
 def _joined(blocks: list[Span]) -> list[Span]:
-    """A template may write one answer in several blocks."""
+    """The blocks with adjacent ones joined, as a template may write an answer in several."""
     spans: list[Span] = []
     for start, end in blocks:
         if spans and spans[-1][1] == start:

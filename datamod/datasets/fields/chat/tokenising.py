@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -13,11 +13,15 @@ from datamod.datasets.fields.chat.answers import Written
 from datamod.indices import Indices
 from datamod.sources.ragged import spans
 
+if TYPE_CHECKING:
+    from tokenizers import Encoding
+
+Encode = Callable[[list[str]], list["Encoding"]]
 _BLOCK_CHARACTERS = 1 << 20
 
 
 class TrainedTokens(NamedTuple):
-    """Some rows' tokens, end to end."""
+    """Some rows' tokens end to end, and which of them are trained on."""
 
     ids: np.ndarray
     is_trained: np.ndarray
@@ -37,7 +41,7 @@ class CutRows(NamedTuple):
 def samples_of_blocks(
     given: Iterable[TrainedTokens], max_length: int | None, ends_at_targets: bool = False
 ) -> CutRows:
-    """With `ends_at_targets`, a row that is cut also loses what follows its last target."""
+    """The rows, cut to `max_length`. With `ends_at_targets`, a cut row ends at a target."""
     ids, is_trained, lengths = map(np.concatenate, zip(*given))
     starts = lengths.cumsum() - lengths
     is_trained[starts[lengths > 0]] = False  # nothing comes before a first token
@@ -69,10 +73,8 @@ def samples_of_blocks(
     )
 
 
-def blocks(
-    rows: Iterator[Written], encode: Callable[[list[str]], list[Any]], added: set[int]
-) -> Iterator[TrainedTokens]:
-    """`added` are the ids of the tokens that were added to the tokenizer, such as special ones."""
+def blocks(rows: Iterator[Written], encode: Encode, added: set[int]) -> Iterator[TrainedTokens]:
+    """Tokenises the rows in blocks. `added` are the ids of special and other added tokens."""
     waiting, size = [], 0
     for row in rows:
         waiting.append(row)
@@ -83,10 +85,8 @@ def blocks(
         yield _block(waiting, encode, added)
 
 
-def _block(
-    rows: list[Written], encode: Callable[[list[str]], list[Any]], added: set[int]
-) -> TrainedTokens:
-    """A token is trained on if it has a character of a span."""
+def _block(rows: list[Written], encode: Encode, added: set[int]) -> TrainedTokens:
+    """Tokenises the rows. A token is trained on if any of its characters is in a span."""
     encodings = encode([row.text for row in rows])
     lengths = np.fromiter(map(len, encodings), np.int64, len(rows))
     ids, is_trained, at = np.empty(lengths.sum(), np.int32), np.zeros(lengths.sum(), bool), 0

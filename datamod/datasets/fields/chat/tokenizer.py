@@ -1,10 +1,12 @@
 """A tokenizer as transformers loads it, which alone knows its chat template and special tokens."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
+from datamod.aliases import Cell, State
+from datamod.config.schema.base import Location
 from datamod.datasets.column_names import is_hub_name
 from datamod.datasets.fields.chat.templates import PlainTemplate, template_sources
 from datamod.datasets.fields.chat.writing import Writer
@@ -13,12 +15,22 @@ from datamod.datasets.stored_paths import stored_path
 from datamod.errors import ConfigError, import_extra
 from datamod.system.cpus import usable_cpus
 
+if TYPE_CHECKING:
+    from tokenizers import Encoding
+    from transformers import PreTrainedTokenizerBase
+
 _WAY_OUT = "Give the name of a model on the Hugging Face Hub, or a folder from save_pretrained."
 
 
 class ChatTokenizer(Tokenizer):
+    """The tokenizer `name`, or one that is `loaded` already, with its chat template."""
+
     def __init__(
-        self, name: Any, template: Any, arguments: dict[str, Any] | None, loaded: Any = None
+        self,
+        name: Location,
+        template: Location | None,
+        arguments: dict[str, Cell] | None,
+        loaded: "PreTrainedTokenizerBase | None" = None,
     ) -> None:
         self._tokenizer = tokenizer = _plain(name, _load(name) if loaded is None else loaded)
         self._sources = template_sources(tokenizer, template)
@@ -34,7 +46,7 @@ class ChatTokenizer(Tokenizer):
         self.fingerprint = json_digest([self._vocabulary, writing])
         self.digest = json_digest([self.fingerprint, self._sources, self._backend.to_str()])
         tool_use = self._sources.tool_use
-        self.facts: dict[str, Any] = {
+        self.facts: State = {
             "vocab_size": self.vocab_size,
             "pad_id": self.pad_id,
             "fingerprint": self.vocabulary_digest,
@@ -42,7 +54,7 @@ class ChatTokenizer(Tokenizer):
             "tool_templates": [json_digest(tool_use)] if tool_use else [],
         }
 
-    def require_as_trained(self, fitted: Mapping[str, Any]) -> None:
+    def require_as_trained(self, fitted: State) -> None:
         for key in ("templates", "tool_templates"):
             if key in fitted and not {*self.facts[key]} <= {*fitted[key]}:
                 raise ConfigError(
@@ -58,18 +70,18 @@ class ChatTokenizer(Tokenizer):
         """What writes only the start and the end token around a text, whatever the template."""
         return PlainTemplate(self._tokenizer)
 
-    def encode(self, texts: list[str]) -> list[Any]:
+    def encode(self, texts: list[str]) -> list["Encoding"]:
         step = -(-len(texts) // (threads := usable_cpus()))
         runs = [texts[start : start + step] for start in range(0, len(texts), step)]
         with self.on_our_threads(), ThreadPoolExecutor(threads) as pool:
             return [encoding for run in pool.map(self._encode_run, runs) for encoding in run]
 
-    def _encode_run(self, texts: list[str]) -> list[Any]:
-        """With no special tokens added, since the template has written them."""
+    def _encode_run(self, texts: list[str]) -> list["Encoding"]:
+        """Encodes without adding special tokens, since the template has written them."""
         return list(self._backend.encode_batch(texts, add_special_tokens=False))
 
 
-def _load(name: Any) -> Any:
+def _load(name: Location) -> "PreTrainedTokenizerBase":
     transformers = import_extra("transformers", "dataset=chat with dataset.tokenizer")
     path = stored_path(name)
     if not (path.exists() or is_hub_name(name)):
@@ -83,8 +95,8 @@ def _load(name: Any) -> Any:
         raise ConfigError(f"Cannot load dataset.tokenizer={name}: {cause}\n{_WAY_OUT}") from None
 
 
-def _plain(name: Any, tokenizer: Any) -> Any:
-    """With its padding, truncation and dropout turned off."""
+def _plain(name: Location, tokenizer: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
+    """The tokenizer with its padding, truncation and dropout turned off."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ConfigError(
             f"dataset.tokenizer={name} cannot tell which characters each token has.\n"

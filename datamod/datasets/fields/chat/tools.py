@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Callable, Iterator
-from typing import Any
 
+from datamod.aliases import Cell
 from datamod.datasets.fields.chat.answers import Write
 from datamod.datasets.fields.chat.errors import BadRow
 from datamod.datasets.fields.chat.messages import TOOL, Conversation, Message
@@ -12,7 +12,10 @@ _NAME, _RESULT = "datamodCallMark", "datamodResultMark"  # no template escapes o
 
 
 def as_the_template_takes_it(conversation: Conversation, write: Write) -> Conversation:
-    """Many templates pass over a tool call, which would leave an empty answer to train on."""
+    """The conversation in a form whose tool calls the template writes. Raises if none is.
+
+    Many templates silently skip a call, which would leave an empty answer to train on.
+    """
     messages = conversation.messages
     if not any("tool_calls" in each or each["role"] == TOOL for each in messages):
         return conversation
@@ -28,7 +31,7 @@ def as_the_template_takes_it(conversation: Conversation, write: Write) -> Conver
 
 
 def _forms(messages: list[Message]) -> Iterator[list[Message]]:
-    """Some templates take the arguments only as a text of JSON, or a call only with no content."""
+    """The forms to try: arguments as a dict or as JSON, and a call's content as "" or None."""
     for form in (messages, _with_calls_changed(messages, _arguments_as_text)):
         yield form
         yield [m | {"content": m["content"] or None} if "tool_calls" in m else m for m in form]
@@ -50,16 +53,16 @@ def _marked(messages: list[Message]) -> list[Message]:
     return [each | {"content": _RESULT} if each["role"] == TOOL else each for each in named]
 
 
-def _arguments_as_text(function: dict[str, Any]) -> dict[str, Any]:
+def _arguments_as_text(function: dict[str, Cell]) -> dict[str, Cell]:
     if isinstance(arguments := function["arguments"], str):
         return {}
     return {"arguments": json.dumps(arguments, ensure_ascii=False, default=str)}
 
 
 def _with_calls_changed(
-    messages: list[Message], change: Callable[[dict[str, Any]], dict[str, Any]]
+    messages: list[Message], change: Callable[[dict[str, Cell]], dict[str, Cell]]
 ) -> list[Message]:
-    def changed(call: dict[str, Any]) -> dict[str, Any]:
+    def changed(call: dict[str, Cell]) -> dict[str, Cell]:
         return call | {"function": call["function"] | change(call["function"])}
 
     return [

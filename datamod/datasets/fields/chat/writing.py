@@ -4,8 +4,9 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from datamod.aliases import Cell
 from datamod.datasets.fields.chat.answers import Span, Written, unclear
 from datamod.datasets.fields.chat.errors import Unsupported
 from datamod.datasets.fields.chat.messages import ASSISTANT, Conversation, Message
@@ -28,13 +29,13 @@ class Writer:
         reshape: gives a message the form that the template takes.
     """
 
-    asks = False  # a conversation that lacks its last answer is a prompt for that
+    asks = False  # whether a conversation without its last answer is written as a prompt for it
 
     def __init__(
         self,
         tokenizer: "PreTrainedTokenizerBase",
         sources: Sources,
-        variables: dict[str, Any],
+        variables: dict[str, Cell],
         train_on: str,
         may_drop: Collection[str] = (),
         reshape: Callable[[Message], Message] = dict,
@@ -43,7 +44,7 @@ class Writer:
         self._train_on, self._may_drop, self._reshape = train_on, may_drop, reshape
         self._templates: dict[tuple[bool, bool, str], Template] = {}
         self.notes: list[str] = []
-        self.counts: Counter[str] = Counter()  # of rows; 0.1 wrote the "corrected" otherwise
+        self.counts: Counter[str] = Counter()  # of rows; "corrected" ones differed in release 0.1
         self._bos = tokenizer.bos_token or ""
         specials = [t.content for t in tokenizer.added_tokens_decoder.values() if t.special]
         self._special = re.compile("|".join(map(re.escape, specials)) or "(?!)")
@@ -124,7 +125,7 @@ class Writer:
         return [(start, end) for start, end in zip(edges[::2], edges[1::2]) if start < end]
 
     def _without_ends(self, message: Message, endings: list[str]) -> Message:
-        """A text that has its own start or end token would get it twice."""
+        """The message without a start or end token of its own, which would be written twice."""
         content = message["content"].removeprefix(self._bos)
         for ending in filter(None, map(str.strip, endings)):
             if (bare := content.rstrip()).endswith(ending):

@@ -1,12 +1,12 @@
-"""Token ids that come ready, in a list column."""
+"""Reading and checking token ids that are stored ready-made, as a list in each cell."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from datamod.aliases import State
 from datamod.errors import ConfigError
 
 MAX_ID = 2**31 - 2
@@ -70,12 +70,15 @@ def flat_ids(
     return ids.astype(np.int32, copy=False), lengths
 
 
-def id_facts(lowest: int, highest: int, vocab_size: int | None) -> dict[str, Any]:
-    """0 pads if no text has it. Any other id might be past the end of a model's embedding."""
+def id_facts(lowest: int, highest: int, vocab_size: int | None) -> State:
+    """The state for ready ids. They are padded with 0 if no text has that id.
+
+    Any other free id might be past the end of a model's embedding.
+    """
     return {"vocab_size": vocab_size or highest + 1, "pad_id": 0 if lowest > 0 else None}
 
 
-def padding_notes(facts: dict[str, Any]) -> list[str]:
+def padding_notes(facts: State) -> list[str]:
     if facts["pad_id"] is not None:
         return []
     return ["No token id is free for padding; collate=pad collate.mask=true tells it from text."]

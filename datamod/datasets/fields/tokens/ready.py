@@ -1,4 +1,4 @@
-"""Ready token ids, with the columns that mark their targets, padding and packed samples."""
+"""Reading ready token ids with their *marks*: columns of labels, masks or a pack's bounds."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
@@ -52,7 +52,7 @@ class Tokens(NamedTuple):
         return self._at(spans(_starts(self.lengths), lengths), lengths)
 
     def has_target(self) -> np.ndarray:
-        """For each row. A sample's first token is none, as nothing comes before it."""
+        """Whether each row has a token to train on. A sample's first one cannot be predicted."""
         labels = self.ids if self.labels is None else self.labels
         is_first = self.is_break | _is_first(self.lengths)
         return _row_sums((labels != IGNORED) & ~(is_first & (labels == self.ids)), self.lengths) > 0
@@ -74,7 +74,7 @@ def role_of(name: str) -> str | None:
 
 
 def mark_names(names: Iterable[str], with_loss: bool = True) -> list[str]:
-    """Those that `ready_tokens` obeys. Without `with_loss`, only of padding and packed samples."""
+    """Those names that are marks. Unless `with_loss`, labels and loss masks are left out."""
     return [n for n in names if (role := role_of(n)) and (with_loss or role not in LOSS_ROLES)]
 
 
@@ -168,7 +168,7 @@ def _check_labels(
     where: Where,
     allows_tags: bool,
 ) -> None:
-    """Each is its own token or ignored, or else they are tags. Shifted ones are always refused."""
+    """Refuses labels that are shifted, or other than their token unless `allows_tags`."""
     is_labelled = (labels != IGNORED) & ~is_padding
     wrong = np.flatnonzero(is_labelled & (labels != ids))
     if not len(wrong):
@@ -240,7 +240,7 @@ def _per_token(name: str, lists: pa.Array, lengths: Indices, where: Where) -> np
 def _sample_starts(
     name: str, lists: pa.Array, lengths: Indices, is_padding: np.ndarray, where: Where
 ) -> np.ndarray:
-    """A mask over the real tokens. A row's samples may count its padding or leave it out."""
+    """Marks the real tokens that begin a sample, from a column of lengths or bounds."""
     sizes, counts = _numbers(name, lists, where)
     if role_of(name) == "bounds":
         sizes = np.where(_is_first(counts), sizes, np.diff(sizes, prepend=0))

@@ -1,15 +1,14 @@
-"""The field `text` with `tags`: words, and a class for each, which its first token bears."""
+"""The field `text` with `tags`, for token classification. A word's first token gets its class."""
 
 import ast
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, pairwise
-from typing import Any
 
 import numpy as np
 
-from datamod.aliases import State
+from datamod.aliases import Cell, Sample, State
 from datamod.collate.padding_values import IGNORED
 from datamod.config.schema.files.texts import TextKeys
 from datamod.datasets.cache import Entry
@@ -29,13 +28,13 @@ _MOST_CLASSES = 100_000
 
 
 class TaggedField(TextField):
-    """`parse` adds the `words` in each row, and two values for each word.
+    """A text field over lists of words. `parse` adds `words`, their count in each row.
 
-    `starts` is the place of its first token in the row, and `tags` its tag's place in the metadata.
-    Both are -1 if it has none.
+    For each word, `starts` has the index of its first token in the row, and `tags` that of its tag
+    in the metadata. Both are -1 if it has none.
     """
 
-    target_classes: list[Any]
+    target_classes: list[Cell]
 
     def __init__(self, options: TextKeys, context: FieldContext) -> None:
         super().__init__(options, context)
@@ -49,7 +48,7 @@ class TaggedField(TextField):
             )
 
     def _further_columns(self) -> list[str]:
-        """Rows to predict on may lack the tags."""
+        """The column of tags, which rows to predict on may lack."""
         names, wish = self.rows.names, self.options.tags
         if self.context.saved is None or names.get(wish):
             self.targets = [names.find(self.context.key("tags"), wish)]
@@ -59,7 +58,7 @@ class TaggedField(TextField):
         cells.require_in_all_parts(self.columns[0])
         sentences = [[word or "" for word in row or ()] for row in _lists(cells, self.columns[0])]
         counts = np.fromiter(map(len, sentences), np.int64, len(sentences))
-        arrays = self._encoded(sentences, 8 * counts, are_words=True) | {"words": counts}
+        arrays = self._encoded(sentences, 8 * counts) | {"words": counts}
         tags, names = self._tags(cells, counts) if self.targets else ([], None)
         found = sorted(tag for tag in set(tags) if not _NO_TAG.fullmatch(tag))
         if self.targets:
@@ -89,7 +88,7 @@ class TaggedField(TextField):
         for _, _, parsed in self.rows.parsed(self):
             yield from np.split(parsed.arrays["starts"], np.cumsum(parsed.arrays["words"])[:-1])
 
-    def show(self, row: int, sample: Mapping[str, Any], state: State) -> Panels:
+    def show(self, row: int, sample: Mapping[str, Sample], state: State) -> Panels:
         if not self.targets:
             return {}
         ids, labels = sample[self.name].tolist(), np.asarray(sample["labels"])
@@ -115,7 +114,7 @@ class TaggedField(TextField):
                 )
         return [(tag or "").strip() for tag in chain(*filter(None, rows))], cells.tag_names(name)
 
-    def _classes(self) -> list[Any]:
+    def _classes(self) -> list[Cell]:
         """The names that the files give, numbers from 0, or else the tags in sorted order."""
         tags, names = self._scan.meta["tags"], self._scan.meta["names"]
         if not tags:
@@ -148,7 +147,7 @@ class TaggedField(TextField):
 
 
 def _lists(cells: Sheet, name: str) -> list[list[str | None] | None]:
-    """A column's lists, with their items as text. A text spells a list, or has spaces between."""
+    """A column's lists, with their items as text. A text cell may spell out a list."""
     if cells.holds_lists(name) and is_list((lists := cells.raw(name)).type):
         rows = lists.to_pylist()
     else:
@@ -161,16 +160,16 @@ def _lists(cells: Sheet, name: str) -> list[list[str | None] | None]:
                     "Give a flat list, with a text or a number for each word."
                 )
             rows[number] = [_as_text(item) for item in row]
-    return rows  # type: ignore[no-any-return]
+    return rows
 
 
-def _as_text(item: Any) -> str | None:
+def _as_text(item: Cell) -> str | None:
     if item is None or item != item:  # pandas makes floats of numbers with gaps
         return None
     return str(int(item) if isinstance(item, float) and item.is_integer() else item)
 
 
-def _items(text: str) -> list[Any]:
+def _items(text: str) -> list[Cell]:
     if not _LIST.fullmatch(text):
         return text.split()
     try:

@@ -1,4 +1,4 @@
-"""Texts as token ids."""
+"""Running a tokenizer over many texts, in runs of bounded size and on several threads."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,18 +19,18 @@ _RUN_BYTES = 1 << 17  # a tokenizer needs about 50 times as much for it
 
 
 def are_filled(texts: pa.Array) -> np.ndarray:
-    """Whether each has more than white space."""
+    """Whether each text has more than white space."""
     is_blank = pc.or_(pc.utf8_is_space(texts), pc.equal(pc.binary_length(texts), 0))
     return ~is_blank.fill_null(True).to_numpy(zero_copy_only=False)
 
 
-def text_runs(texts: pa.Array, scale: int = 1) -> Iterator[tuple[slice, float]]:
+def text_runs(texts: pa.Array) -> Iterator[tuple[slice, float]]:
     """Runs of rows that are few enough to tokenise at once, each with its share of the work."""
-    return _runs(text_sizes(texts), scale)
+    return _runs(text_sizes(texts), 1)
 
 
 def text_sizes(texts: pa.Array) -> Indices:
-    """In bytes."""
+    """The size of each text, in bytes."""
     return np.asarray(pc.binary_length(texts).fill_null(0), np.int64)
 
 
@@ -44,7 +44,7 @@ def _runs(sizes: Indices, scale: int) -> Iterator[tuple[slice, float]]:
 def in_chunks(
     work: Callable[[pa.Array], Result], texts: pa.Array, on_all_cores: bool, scale: int = 1
 ) -> Iterator[Result]:
-    """Runs `work` on runs of `scale` times the usual size. Any threads end with it."""
+    """The results of `work` on each run of texts. Runs are `scale` times the usual size."""
 
     def run(rows: slice) -> Result:
         return work(texts[rows].cast(pa.large_string()).fill_null(""))

@@ -1,4 +1,4 @@
-"""Hugging Face tokenizers. They run once, before training, and no dataset holds one."""
+"""Loading and calling tokenizers of Hugging Face's library `tokenizers`."""
 
 import copy
 import hashlib
@@ -9,13 +9,18 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from datamod.aliases import State
+from datamod.config.schema.base import Location
 from datamod.datasets.column_names import is_hub_name
 from datamod.datasets.stored_paths import stored_path
 from datamod.errors import ConfigError, import_extra
+
+if TYPE_CHECKING:
+    import tokenizers
 
 _PAD_TOKENS = ("[PAD]", "<pad>", "<PAD>", "<|pad|>", "<|padding|>")
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
@@ -23,7 +28,7 @@ _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 _WAY_OUT = (
     "Give a tokenizer.json, a folder that has one, or the name of a model on the Hugging Face Hub."
 )
-_for_good = ExitStack()
+_for_good = ExitStack()  # contexts that last as long as the process
 _loaded: dict[tuple[str, str | None, bool], "TextTokenizer"] = {}
 
 
@@ -39,13 +44,13 @@ class Tokenizer:
     digest: str
     _key: Callable[[str], str] = "dataset.{}".format  # a key as the user writes it
 
-    def __init__(self, name: str | os.PathLike[str], backend: Any) -> None:
+    def __init__(self, name: str | os.PathLike[str], backend: "tokenizers.Tokenizer") -> None:
         self.name, self._backend = name, backend
         self._vocabulary: dict[str, int] = backend.get_vocab()
         self.vocab_size = max(self._vocabulary.values()) + 1
         self.fingerprint = self.vocabulary_digest = json_digest(self._vocabulary)
 
-    def require_as_trained(self, fitted: Mapping[str, Any]) -> None:
+    def require_as_trained(self, fitted: State) -> None:
         if fitted.get("fingerprint") not in (None, self.fingerprint, self.vocabulary_digest):
             raise ConfigError(
                 f"{self._key('tokenizer')}={self.name} has another vocabulary than the "
@@ -56,11 +61,12 @@ class Tokenizer:
         return str(self._backend.decode(ids, skip_special_tokens=skips_special))
 
     def on_our_threads(self) -> AbstractContextManager[None]:
+        """A block in which the library starts no threads, so that ours can call it."""
         return without_own_threads()
 
 
 class TextTokenizer(Tokenizer):
-    """Its own padding, truncation and dropout are off; only `max_length` cuts a text."""
+    """The tokenizer of a text field. It never pads, and only `max_length` cuts a text."""
 
     def __init__(
         self,
@@ -81,8 +87,8 @@ class TextTokenizer(Tokenizer):
                 spec["model"]["dropout"] = None
             backend = self._built(spec)
             pad_token = self._named_token("pad_token")
-            added = len(backend.encode(*[""] * (1 + is_pair)).ids)
-            self._example = backend.encode(*["a"] * (1 + is_pair))
+            added = len(backend.encode("", "" if is_pair else None).ids)
+            self._example = backend.encode("a", "a" if is_pair else None)
         self._marks_spaces = "ByteLevel" in json.dumps(spec.get("pre_tokenizer"))
         if max_length is not None and max_length <= added:
             raise ConfigError(
@@ -135,7 +141,7 @@ class TextTokenizer(Tokenizer):
             arrays["starts"] = _flat(list(map(_word_starts, encodings, inputs)))[0]
         return arrays
 
-    def _encodings(self, inputs: list[Any], are_words: bool = False) -> list[Any]:
+    def _encodings(self, inputs: list[Any], are_words: bool = False) -> list["tokenizers.Encoding"]:
         # The fast one leaves out the offsets. Not all releases have it.
         encode = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)
         with self._blamed("use"):
@@ -172,7 +178,7 @@ class TextTokenizer(Tokenizer):
             f"Name one of its tokens with {self._key('end_token')}."
         )
 
-    def _load(self) -> Any:
+    def _load(self) -> "tokenizers.Tokenizer":
         path = stored_path(self.name)
         if self._is_on_hub:
             return self._library.Tokenizer.from_pretrained(self.name)
@@ -180,7 +186,7 @@ class TextTokenizer(Tokenizer):
         return self._library.Tokenizer.from_str(file.read_text("utf-8-sig"))
 
     def _named_token(self, key: str) -> str | None:
-        """transformers saves it beside tokenizer.json, as a text or as a record."""
+        """The token that transformers' settings beside tokenizer.json give for a `key`."""
         for file in filter(None, map(self._file_beside, _SETTINGS_FILES)):
             if token := json.loads(file.read_bytes()).get(key):
                 return token["content"] if isinstance(token, dict) else token
@@ -198,7 +204,7 @@ class TextTokenizer(Tokenizer):
         folder = path.parent if path.name == "tokenizer.json" else path
         return folder / name if (folder / name).is_file() else None
 
-    def _built(self, spec: dict[str, Any]) -> Any:
+    def _built(self, spec: Mapping[str, object]) -> "tokenizers.Tokenizer":
         built = self._library.Tokenizer.from_str(json.dumps(spec))
         return built.compile() if hasattr(built, "compile") else built  # from tokenizers 1.0 on
 
@@ -215,7 +221,7 @@ class TextTokenizer(Tokenizer):
 
 @contextmanager
 def without_own_threads() -> Iterator[None]:
-    """The library's own pool would outlive the call, and is not there in a forked worker."""
+    """Turns off the library's thread pool, which would be missing in a forked worker."""
     import tokenizers as library
 
     if hasattr(library, "set_max_threads"):
@@ -244,12 +250,12 @@ def _flat(rows: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
     return np.fromiter(chain.from_iterable(rows), np.int32, lengths.sum()), lengths
 
 
-def _word_starts(encoding: Any, words: list[str]) -> list[int]:
+def _word_starts(encoding: "tokenizers.Encoding", words: list[str]) -> list[int]:
     firsts = {word: place for place, word in reversed(list(enumerate(encoding.word_ids)))}
     return [firsts.get(word, -1) for word in range(len(words))]
 
 
-def conventions_of(name: str) -> dict[str, Any]:
+def conventions_of(name: str) -> State:
     """What only transformers knows of a tokenizer. Empty without it, or for a bare file."""
     path = stored_path(name)
     source = path.parent if path.name == "tokenizer.json" else name
@@ -278,7 +284,7 @@ def keep_loaded(name: str, tokenizer: TextTokenizer, is_pair: bool) -> None:
 def shared_tokenizer(
     name: str, max_length: int | None, digest: str | None, is_pair: bool, cuts_left: bool
 ) -> TextTokenizer:
-    """One for each process. Our threads call it at any time, so its own stay off from here on."""
+    """The process's one tokenizer of this kind. The library's threads then stay off for good."""
     tokenizer = _loaded.get((name, digest, is_pair)) or TextTokenizer(
         name, max_length, is_pair=is_pair, cuts_left=cuts_left
     )
@@ -288,13 +294,31 @@ def shared_tokenizer(
     return tokenizer
 
 
-def portable(tokenizer: Any) -> str | None:
-    """A path as it holds from any folder; a name as it is."""
+def portable(tokenizer: Location | None) -> str | None:
+    """A path made absolute, so that a checkpoint works from any folder. A Hub name stays."""
     if tokenizer is None:
         return None
     path = stored_path(tokenizer)
     return str(path.resolve() if path.exists() else tokenizer)
 
 
-def json_digest(value: Any) -> str:
+def saved_path(name: Location, saved: str | None) -> Location:
+    """The checkpoint's `saved` path, if `name` is the same file as seen from another folder."""
+    is_missing = not stored_path(name).exists()
+    return saved if saved and is_missing and Path(name).name == Path(saved).name else name
+
+
+def one_tokenizer(states: list[State]) -> State:
+    """The first of these tokenizers' states. Refuses them unless their ids mean the same."""
+    first, *others = states
+    for other in others:
+        if all(other[key] != first[key] for key in ("fingerprint", "tokenizer")):
+            raise ConfigError(
+                "The parts of a mixture must be of one kind, but they have the tokenizers "
+                f"{first['tokenizer']} and {other['tokenizer']}.\nSet one for all parts."
+            )
+    return first
+
+
+def json_digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]

@@ -3,13 +3,16 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from datamod.aliases import State
+from datamod.datasets.cache import Entry
 from datamod.datasets.fields.tokens.tokenising import in_chunks
+from datamod.datasets.rows.base import Block
 from datamod.errors import ConfigError
 
 PAD, UNKNOWN, RESERVED = 0, 1, 2
@@ -60,7 +63,7 @@ def _split(texts: pa.Array, max_length: int | None) -> tuple[pa.Array, np.ndarra
 
 
 def count_words(words: list[str], codes: np.ndarray) -> Counter[str]:
-    """Of `codes`, which are places in `words`. The empty word stays unknown, so it has no count."""
+    """How often `codes` index each of the `words`. The empty word is left out, to stay unknown."""
     counts = np.zeros(len(words), np.int64)
     step = max(len(words), 1 << 20)  # bincount widens a copy
     for start in range(0, len(codes), step):
@@ -68,13 +71,39 @@ def count_words(words: list[str], codes: np.ndarray) -> Counter[str]:
     return Counter({word: n for word, n in zip(words, counts.tolist()) if word and n})
 
 
+def words_in(parsed: Entry) -> list[str]:
+    """The list of words that a parsed block's `codes` index."""
+    return parsed.arrays["words"].tobytes().decode().split("\n")
+
+
+class WordCounts:
+    """The `FitTally` that a vocabulary is made from."""
+
+    name: ClassVar[str] = "words 1"
+    is_full = False
+
+    def __init__(self) -> None:
+        self._counts = Counter[str]()
+
+    def add(self, block: Block, marks: np.ndarray) -> None:
+        if "words" in (arrays := block.parsed.arrays):
+            codes = arrays["codes"][marks.astype(bool).repeat(arrays["lengths"])]
+            self._counts.update(count_words(words_in(block.parsed), codes))
+
+    def entry(self) -> Entry:
+        return Entry({}, {"counts": dict(sorted(self._counts.items()))})
+
+    def join(self, start: int, entry: Entry) -> None:
+        self._counts.update(entry.meta["counts"])
+
+
 def fit_vocabulary(
     counts: Counter[str],
     vocab_size: int | None,
     min_count: int,
     key: Callable[[str], str] = "dataset.{}".format,
-) -> dict[str, Any]:
-    """The fitted keys. The commonest words come first, with ties in code point order."""
+) -> State:
+    """The field's state. The commonest words come first, with ties in code point order."""
     size = vocab_size or DEFAULT_VOCAB_SIZE
     common = sorted(word for word, count in counts.items() if count >= min_count)
     vocabulary = sorted(common, key=counts.__getitem__, reverse=True)[: size - RESERVED]

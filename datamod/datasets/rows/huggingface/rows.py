@@ -25,7 +25,7 @@ from datamod.datasets.fields.traits import HasTokens
 from datamod.datasets.identity import buffer_checksums, checksums
 from datamod.datasets.reader import DatasetReader, FieldSpec, ReadContext
 from datamod.datasets.regrouping.packs import pack
-from datamod.datasets.rows.base import Block, Media, Parser
+from datamod.datasets.rows.base import Block, Encoder, Media, Parser
 from datamod.datasets.rows.held import HeldRows
 from datamod.datasets.rows.huggingface.loading import join_splits, load_splits, watched_shards
 from datamod.datasets.rows.huggingface.on_disk import (
@@ -101,7 +101,7 @@ class HuggingFaceRows(HeldRows):
     def parsed(self, parser: Parser) -> Iterable[Block]:  # type: ignore[override]
         return super().parsed(parser) if self._holds(parser) else self._blocks(parser)
 
-    def encoded(self, parser: Parser, state: State) -> Mapping[str, SampleColumn]:
+    def encoded(self, parser: Encoder, state: State) -> Mapping[str, SampleColumn]:
         if self._holds(parser):
             return super().encoded(parser, state)
         read = partial(self._encoded_rows, parser, state)
@@ -213,7 +213,7 @@ class HuggingFaceRows(HeldRows):
             yield Block(start, rows.stop, self._parse(parser, table.slice(start, step), rows))
 
     def _encoded_rows(
-        self, parser: Parser, state: State, rows: list[int]
+        self, parser: Encoder, state: State, rows: list[int]
     ) -> dict[str, SampleColumn]:
         # Arrow's `take` would first join the chunks of the whole column.
         table = self._mapped.table.select(parser.columns)

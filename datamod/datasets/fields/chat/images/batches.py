@@ -1,22 +1,22 @@
 """Batches of conversations with images, as the model's processor would give them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 
+from datamod.aliases import Batch, Sample
 from datamod.collate import Padded
 from datamod.datasets.fields.chat.images.processor import Processor
 from datamod.errors import ConfigError
 
 
 class WithImages:
-    """Joins the tokens with `collate`, and has the processor make its arguments of the `images`."""
+    """A collate that pads the tokens with `collate`, and runs the processor on the `images`."""
 
-    def __init__(self, collate: Callable[[Any], Any], processor: Processor) -> None:
+    def __init__(self, collate: Callable[[list[Sample]], Batch], processor: Processor) -> None:
         self.collate, self.processor = collate, processor
 
-    def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def __call__(self, samples: Sequence[Sample]) -> dict[str, Batch]:
         joined = self.collate(
             [{k: v for k, v in each.items() if k != "images"} for each in samples]
         )
@@ -54,7 +54,7 @@ class WithImages:
 
 
 def _grid_positions(
-    packs: Mapping[str, Any], is_image: torch.Tensor, grids: list[list[int]]
+    packs: Mapping[str, torch.Tensor], is_image: torch.Tensor, grids: list[list[int]]
 ) -> torch.Tensor:
     """[4, B, T]: each token's place in its sample, and then its time, row and column there.
 

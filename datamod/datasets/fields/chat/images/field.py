@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from datamod.aliases import State
+from datamod.aliases import Sample, State
 from datamod.collate.padding_values import IGNORED
 from datamod.config.schema.files.chat import ChatKeys
 from datamod.datasets.cache import Entry
@@ -45,7 +45,7 @@ class _Counted(NamedTuple):
 
 
 class ImageChatField(ChatField):
-    """The images' headers give each row's exact tokens. The collate has the pixels processed."""
+    """A chat with images. Their headers give each row's exact tokens, without decoding."""
 
     is_marked = False  # each row that is used fits a pack, and has a token to train on
     truncation = None
@@ -65,7 +65,7 @@ class ImageChatField(ChatField):
             self.truncation.pop("images", None)
 
     @property
-    def identity(self) -> Any:
+    def identity(self) -> object:
         return [super().identity, VERSION, self._root]
 
     def fit(self, observed: Sequence[State]) -> State:
@@ -87,7 +87,7 @@ class ImageChatField(ChatField):
         specs["input_ids"] = specs["input_ids"]._replace(processor=self._tokenizer.processor)
         return specs
 
-    def show(self, row: int, sample: Mapping[str, Any], state: State) -> Panels:
+    def show(self, row: int, sample: Mapping[str, Sample], state: State) -> Panels:
         processor, ids = self._tokenizer.processor, np.asarray(sample["input_ids"])
         is_trained = np.asarray(sample["labels"]) != IGNORED
         places, pieces, start = np.flatnonzero(ids == processor.token_id), [], 0
@@ -139,7 +139,7 @@ class ImageChatField(ChatField):
         return found | dict(zip([COLUMN], usual)) | {MEMBER + name: name for name in members}, []
 
     def _choose_limit(self) -> tuple[int | None, str]:
-        """Packs must not cut a row themselves, as they know nothing of its images."""
+        """As in the base class, but at most dataset.pack, as packing cannot cut around images."""
         (limit, key), packing = super()._choose_limit(), self.context.packing
         if packing and packing.overlong == "split":
             clash = "dataset.overlong=split would part the answers from their images"

@@ -1,14 +1,13 @@
-"""A row's image files as one run of bytes, which any kind of rows can keep beside its tokens."""
+"""Storing a row's image files as one string of bytes, which can be kept beside its tokens."""
 
 import struct
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
 from datamod.datasets.images.decoding import BadImage, decode
 from datamod.datasets.rows.base import Media, NamedBytes
-from datamod.datasets.samples import Lazy
+from datamod.datasets.samples import Lazy, SampleColumn
 from datamod.indices import Indices
 from datamod.transforms.edit import Size
 
@@ -18,7 +17,7 @@ _HEADER = struct.Struct("<4I")  # the height and width, and the bytes of the nam
 
 
 def file_record(media: Media, size: Size) -> bytes:
-    """A file on the disk has its path for a name, and no content."""
+    """The bytes that stand for one image. A file on the disk has its path, and no content."""
     name = str(media).encode(errors="surrogateescape")
     content = media.getvalue() if isinstance(media, NamedBytes) else b""
     return _HEADER.pack(*size, len(name), len(content)) + name + content
@@ -45,7 +44,7 @@ class ImageLists(Lazy):
     rows' lengths as they were planned with.
     """
 
-    def __init__(self, records: Any, tokens: Indices) -> None:
+    def __init__(self, records: SampleColumn, tokens: Indices) -> None:
         self._records, self._tokens = records, tokens
 
     def __len__(self) -> int:

@@ -7,8 +7,8 @@ import base64
 import re
 import reprlib
 from collections.abc import Collection, Mapping
-from typing import Any
 
+from datamod.aliases import Cell
 from datamod.datasets.fields.chat.columns import TEXTS, Columns
 from datamod.datasets.fields.chat.errors import BadRow
 from datamod.datasets.fields.chat.messages import Conversation, Message, is_message, parsed
@@ -68,8 +68,8 @@ def in_parts(message: Message) -> Message:
     return message | {"content": parts or [{"type": "text", "text": ""}]}
 
 
-def _source(cell: Any) -> ImageSource | None:
-    """From a path, bytes, a data URL, or a record that holds one of those."""
+def _source(cell: Cell) -> ImageSource | None:
+    """The image in a cell that is a path, bytes, a data URL, or a record of one of those."""
     if isinstance(cell, dict):
         return next(filter(None, (_source(cell.get(key)) for key in _SOURCE_KEYS)), None)
     if not isinstance(cell, str | bytes | None):
@@ -86,10 +86,10 @@ def _source(cell: Any) -> ImageSource | None:
     return path.replace("\\", "/")
 
 
-def _marked(cell: Any, given: list[ImageSource], named: dict[ImageSource, int]) -> Any:
+def _marked(cell: Cell, given: list[ImageSource], named: dict[ImageSource, int]) -> Cell:
     """The cell with a mark in place of each image part. Their own sources are added to `named`."""
 
-    def marked(part: Any) -> Any:
+    def marked(part: Cell) -> Cell:
         if (
             not isinstance(part, dict)
             or part.get("type", part.get("image") and "image") not in _TYPES
@@ -113,7 +113,7 @@ def _marked(cell: Any, given: list[ImageSource], named: dict[ImageSource, int]) 
 
 
 def _with_marks(messages: list[Message], count: int) -> list[str]:
-    """The texts. Without image parts, <image> marks the images, or else they come first."""
+    """The messages' texts, with a mark for each of `count` images. By default those come first."""
     texts = [message["content"] for message in messages]
     if not any(map(_NUMBERED.search, texts)):
         texts = [_WRITTEN.sub(MARK, text) for text in texts]

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from datamod.aliases import Batch, Cell
+from datamod.config.schema.base import Location
 from datamod.datasets.column_names import is_hub_name
 from datamod.datasets.fields.chat.images.marks import in_parts
 from datamod.datasets.fields.chat.tokenizer import ChatTokenizer
@@ -16,16 +18,20 @@ from datamod.datasets.stored_paths import stored_path
 from datamod.errors import ConfigError, import_extra
 from datamod.transforms.edit import Size
 
+if TYPE_CHECKING:
+    from tokenizers import Encoding
+    from transformers import BaseImageProcessor, ProcessorMixin
+
 _WAY_OUT = "Give the name of a model on the Hugging Face Hub, or a folder from save_pretrained."
 _TRIAL_SIZES = [(75, 290), (130, 97)]
 _OF_TOKENS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
-def _patches(images: Any, size: Size) -> dict[str, Any]:
+def _patches(images: "BaseImageProcessor", size: Size) -> dict[str, object]:
     return {"image_grid_thw": np.array([[images.get_number_of_image_patches(*size, {})]])}
 
 
-def _tiles(images: Any, size: Size) -> dict[str, Any]:
+def _tiles(images: "BaseImageProcessor", size: Size) -> dict[str, object]:
     if images.do_image_splitting and (
         images.size["longest_edge"] % images.max_image_size["longest_edge"]
     ):  # transformers then predicts other tiles than it cuts
@@ -34,25 +40,25 @@ def _tiles(images: Any, size: Size) -> dict[str, Any]:
     return {"rows": [[rows]], "cols": [[columns]]}
 
 
-def _one_crop(images: Any, size: Size) -> dict[str, Any]:
+def _one_crop(images: "BaseImageProcessor", size: Size) -> dict[str, object]:
     crop = images.crop_size if images.do_center_crop else images.size
     return {"pixel_values": [np.empty((3, crop["height"], crop["width"]), np.uint8)]}
 
 
-def _crops(images: Any, size: Size) -> dict[str, Any]:
+def _crops(images: "BaseImageProcessor", size: Size) -> dict[str, object]:
     return {"pixel_values": [_one_crop(images, size)["pixel_values"]], "image_sizes": [size]}
 
 
-def _no_crops(images: Any, size: Size) -> dict[str, Any]:
+def _no_crops(images: "BaseImageProcessor", size: Size) -> dict[str, object]:
     if getattr(images, "do_pan_and_scan", False):
         raise ValueError("it has do_pan_and_scan")
     return {"num_crops": [0]}
 
 
 class Family(NamedTuple):
-    """Processors that count alike."""
+    """Processors that work out an image's tokens in the same way."""
 
-    layout: Callable[[Any, Size], dict[str, Any]]  # what `replace_image_token` reads of an image
+    layout: Callable[["BaseImageProcessor", Size], dict[str, object]]  # for `replace_image_token`
     token_types: str | None = None  # the model's argument that marks the images' tokens
     has_grid_positions: bool = False  # M-RoPE: a token's position is a time, a row and a column
     takes_packs: bool = True
@@ -73,15 +79,15 @@ _FAMILIES = {
 
 
 class Processor:
-    """One of `_FAMILIES`, whose counts have been tried against its real output.
+    """A processor of a known family. Its predicted token counts are checked on two images.
 
     Attributes:
         loaded: transformers' object.
         mark: what the chat template writes for an image.
-        token_id, token: that which the model replaces with an image's features.
+        token_id, token: the token that the model replaces with an image's features.
     """
 
-    def __init__(self, name: Any, arguments: Mapping[str, Any] | None) -> None:
+    def __init__(self, name: Location, arguments: Mapping[str, object] | None) -> None:
         self.name, self.worker_safe = name, True
         self.loaded = loaded = _load(name, arguments or {})
         if (kind := type(loaded).__name__) not in _FAMILIES:
@@ -95,7 +101,7 @@ class Processor:
         layout = self.family.layout(self.loaded.image_processor, size)
         return str(self.loaded.replace_image_token(layout, image_idx=0))
 
-    def process(self, images: Sequence[Sequence[np.ndarray]]) -> tuple[dict[str, Any], list[int]]:
+    def process(self, images: Sequence[Sequence[np.ndarray]]) -> tuple[dict[str, Batch], list[int]]:
         """The model's arguments for each row's uint8 [3, H, W] images, and each row's tokens."""
         pictures = [[Image.fromarray(each.transpose(1, 2, 0)) for each in row] for row in images]
         texts = [self.mark * len(row) for row in images]
@@ -129,7 +135,11 @@ class ProcessorTokenizer(ChatTokenizer):
     """The tokenizer of a `processor`, with the processor's template."""
 
     def __init__(
-        self, name: Any, template: Any, variables: dict[str, Any] | None, arguments: Any
+        self,
+        name: Location,
+        template: Location | None,
+        variables: dict[str, Cell] | None,
+        arguments: Mapping[str, object] | None,
     ) -> None:
         self.processor = processor = Processor(name, arguments)
         tokenizer = deepcopy(processor.loaded.tokenizer)  # each call sets the original's padding
@@ -146,8 +156,8 @@ class ProcessorTokenizer(ChatTokenizer):
     def writer(self, train_on: str, may_drop: Collection[str]) -> Writer:
         return Writer(self._tokenizer, self._sources, self._arguments, train_on, may_drop, in_parts)
 
-    def _encode_run(self, texts: list[str]) -> list[Any]:
-        """A processor lets its tokenizer add the start token, unless the template has."""
+    def _encode_run(self, texts: list[str]) -> list["Encoding"]:
+        """Encodes as the processor does: with a start token, unless the template wrote one."""
         start = self._tokenizer.bos_token
         return [
             self._backend.encode(text, add_special_tokens=not (start and text.startswith(start)))
@@ -155,7 +165,7 @@ class ProcessorTokenizer(ChatTokenizer):
         ]
 
 
-def _load(name: Any, arguments: Mapping[str, Any]) -> Any:
+def _load(name: Location, arguments: Mapping[str, object]) -> "ProcessorMixin":
     transformers = import_extra("transformers", "dataset.processor")
     path = stored_path(name)
     if not (path.is_dir() or is_hub_name(name)):
