@@ -87,8 +87,8 @@ class TextTokenizer(Tokenizer):
                 spec["model"]["dropout"] = None
             backend = self._built(spec)
             pad_token = self._named_token("pad_token")
-            added = len(backend.encode("", "" if is_pair else None).ids)
-            self._example = backend.encode("a", "a" if is_pair else None)
+            added = len((backend.encode("", "") if is_pair else backend.encode("")).ids)
+            self._example = backend.encode("a", "a") if is_pair else backend.encode("a")
         self._marks_spaces = "ByteLevel" in json.dumps(spec.get("pre_tokenizer"))
         if max_length is not None and max_length <= added:
             raise ConfigError(
