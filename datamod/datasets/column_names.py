@@ -220,6 +220,7 @@ def choose_label(
 
 
 def only_label(found: list[Any]) -> str | None:
+    """The one candidate for the label, or None. Several are refused."""
     if len(found) > 1:
         raise ConfigError(
             f"{' and '.join(found)} could each be the label.\nChoose with dataset.label."

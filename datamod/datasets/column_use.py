@@ -19,7 +19,7 @@ class ColumnUse(NamedTuple):
     def of(
         cls, columns: Iterable[str], inputs: Iterable[str | None], targets: Iterable[str | None]
     ) -> Self:
-        """Those of the `columns` that are neither inputs nor targets are left out."""
+        """Sorts the `columns`. Those that are neither inputs nor targets count as left out."""
         given, learnt = (
             [name for name in names if name is not None] for names in (inputs, targets)
         )

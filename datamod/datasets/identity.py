@@ -82,7 +82,7 @@ def _size(file: str | os.PathLike[str]) -> int:
 
 
 def _checksum(file: str | os.PathLike[str], start: int = 0, count: int | None = None) -> int:
-    """Of the whole file, or of `count` bytes from `start` on."""
+    """The CRC of a file, or of `count` bytes from `start` on. -1 if it cannot be read."""
     try:
         with open(file, "rb", buffering=0) as stream:
             if count is not None:

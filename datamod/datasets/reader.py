@@ -174,18 +174,27 @@ class DatasetReader:
     Args:
         options: the dataset's keys, as an instance of the options class that was registered.
         context: what the reader needs to know about the rest of the run.
+
+    Attributes:
+        size: the number of rows, or None for a stream.
+        files: all files that it reads, so that a change of the data is noticed.
+        labels: the result of `context.labels`. The target field must hold its `values`.
+        columns: named columns with a value for each row, for keys such as split.by.
+        parts: the rows of train, val and test, if the files come in those.
+        dropped: rows that are in no split. A note should say why.
+        notes: what the user should know about how the files were read.
     """
 
-    size: int | None  # the number of rows; None for a stream
-    files: Sequence[str | Path] = ()  # all files that it reads, so that a change is noticed
-    labels: Labels | None = None  # from `context.labels`; the target field must hold its `values`
+    size: int | None
+    files: Sequence[str | Path] = ()
+    labels: Labels | None = None
     target_classes: list[Cell] | None = None  # class names, if a row has many, as a mask has
-    columns: Mapping[str, ArrayLike] = {}  # a value for each row, for keys such as split.by
-    parts: Parts | None = None  # the rows of train, val and test, if the files come in those
-    dropped: Sequence[int] | Indices = ()  # rows that are in no split; a note should say why
+    columns: Mapping[str, ArrayLike] = {}
+    parts: Parts | None = None
+    dropped: Sequence[int] | Indices = ()
     sets: Mapping[str, range] = {}  # the rows of each set that is scored apart, such as "val/web"
     timeline: Timeline | None = None  # if rows overlap in time, so that splits need a margin
-    notes: Sequence[str] = ()  # what the user should know about how the files were read
+    notes: Sequence[str] = ()
     settled: tuple[str, ...] = ()  # keys that must equal a checkpoint's, as label does
     version: int = 1  # raise it when the same files give other samples, to renew their cache
     uses_cache = False  # it obeys dataset.cache itself; otherwise the pipeline caches its samples

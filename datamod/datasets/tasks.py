@@ -34,6 +34,8 @@ class FileTask(Protocol):
 
 
 class Work(NamedTuple):
+    """The tasks that an engine is given, with the title of their progress bar."""
+
     title: str
     tasks: Sequence[FileTask]
     threads: int  # if the tasks run in this process

@@ -97,6 +97,8 @@ class StretchSampler(samplers.ArraySampler):
 
 @runtime_checkable
 class LiesInBlocks(Protocol):
+    """A dataset of shards, which says where its blocks are."""
+
     placement: Placement
 
 

@@ -26,6 +26,7 @@ from datamod.config.schema.collate import (
 )
 from datamod.config.targets import build_callable
 from datamod.datasets.reader import Kind
+from datamod.datasets.ready import offered
 from datamod.errors import ConfigError, conflict, show, suggest
 from datamod.indices import Indices
 from datamod.pipeline.data.dataset import SplitData
@@ -226,7 +227,7 @@ class CollateContext:
         if (by := self._by) is None:
             # Those from before a transform are near enough to sort by, but not for a budget.
             will_do = self._transformed is self._stored or self._batching.name == "bucket"
-            stated = self._stored.offered_lengths() if will_do else None
+            stated = offered.attribute(self._stored.dataset, "lengths") if will_do else None
         elif isinstance(by, str | int) and str(by) in self._transformed.sequences:
             stated = None
         else:

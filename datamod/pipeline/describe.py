@@ -28,6 +28,7 @@ _TASK_KINDS = {Kind.NEXT_TOKENS: "windows", Kind.MASK: "segmentation", Kind.BOXE
 
 
 def describe_data(factory: Factory) -> Info:
+    """The `Info` of the factory's data, as its training batches have it."""
     info, names = _described_by_name(factory), factory.collating("train").tuple_names
     return _by_position(info, names) if names else info
 

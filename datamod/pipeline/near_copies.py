@@ -34,6 +34,7 @@ def splits_by_near_copies(options: Any, source: Source) -> bool:
 
 
 def compared_input(source: Source) -> "Input | None":
+    """The images or texts that are compared, or None if the samples have neither."""
     from datamod.datasets.similar.inputs import input_of  # it brings pyarrow and Pillow
 
     return input_of(source.reader, source.samples, source.scanner)

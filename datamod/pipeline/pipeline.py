@@ -167,7 +167,11 @@ class DataPipeline:
         return self.factory(split).data.sets(split)
 
     def indices(self, split: str) -> Indices:
-        """The dataset's row numbers in "train", "val", "test" or "predict", in ascending order."""
+        """The dataset's row numbers in a split, in ascending order.
+
+        Args:
+            split: "train", "val", "test", "predict", or a set such as "val/web".
+        """
         if self.factory().data.is_stream:
             raise ConfigError("An IterableDataset has no row numbers.")
         self._require_split(split)

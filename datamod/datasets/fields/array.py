@@ -109,7 +109,7 @@ class ArrayField(ParsedField[ArrayKeys]):
         return self._entry(ragged.values, ragged.lengths)
 
     def _entry(self, values: np.ndarray, lengths: np.ndarray | None) -> Entry:
-        """`lengths` are those of the rows, if they lie end to end in `values`."""
+        """The entry of these values. If `lengths` are given, the rows lie end to end in them."""
         values = _converted(values, self.options.dtype or _DTYPES.get(values.dtype.kind))
         if lengths is None:
             return Entry({"values": values}, {})

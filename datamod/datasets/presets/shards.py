@@ -50,6 +50,8 @@ _LOOKED_AT = 200_000  # rows, to tell whether a column is an id
 
 
 class ShardsPreset(ComposedReader):
+    """Opens the shards, and finds their label. `Proposal` chooses the other fields."""
+
     option: ShardsOptions
     rows: ShardRows
     reads_urls = True

@@ -22,7 +22,7 @@ class Classes:
 
     @classmethod
     def of(cls, key: str, column: np.ndarray) -> "Classes":
-        """Each distinct value is a class."""
+        """Numbers the column's distinct values in sorted order. Missing values are refused."""
         if column.ndim != 1:
             raise ConfigError(f"{key} must have one value for each row, not shape {column.shape}.")
         missing = np.flatnonzero((column != column) | (column == None))  # noqa: E711  (elementwise)

@@ -21,10 +21,12 @@ from datamod.sources.wrappers import reads_like
 
 
 def column(dataset: object, name: str) -> np.ndarray | None:
+    """Every row's value of a field, if the dataset holds that as an array."""
     return _in_row_order(dataset, partial(_named_column, name))
 
 
 def attribute(dataset: object, name: str) -> np.ndarray | None:
+    """The dataset's attribute of this name, if it has a value for each row."""
     return _in_row_order(dataset, lambda inner: getattr(inner, name, None))
 
 

@@ -106,9 +106,6 @@ class FieldScanner:
             _scalar(named_values(each)[field]) for each in self._read(self.dataset, len(rows), rows)
         ]
 
-    def offered_lengths(self) -> np.ndarray | None:
-        return offered.attribute(self.dataset, "lengths")
-
     def offered_labels(self) -> np.ndarray | None:
         return offered.labels(self.dataset)
 
@@ -156,7 +153,7 @@ class FieldScanner:
     def measured(
         self, measure: Callable[[Sample], Measure], title: str, rows: list[int] | None = None
     ) -> dict[int, Measure]:
-        """By row, what `measure` gives for each sample that is not skipped."""
+        """The result of `measure` on each sample, by row number. Skipped samples are missing."""
         probe, found = Numbered(self.dataset, measure), {}
         reading: dict[str, Any] = self._reading | {"sampler": rows, "collate_fn": unchanged}
         with (
@@ -189,6 +186,7 @@ class FieldScanner:
 
 
 def given_column(key: str, values: object, rows: int) -> np.ndarray:
+    """Values that the user gave for the setting `key`, as an array with one for each row."""
     column = offered.to_array(values)
     if len(column) != rows:
         raise ConfigError(

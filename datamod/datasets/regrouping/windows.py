@@ -47,6 +47,7 @@ def window_fields(vocab_size: int) -> dict[str, FieldSpec]:
 
 
 def cut_windows(documents: Ragged, vocab_size: int, rows: Parts, width: int) -> Groups:
+    """The windows of `width` tokens that each split's documents make."""
     counts, cut, before = {}, [], 0
     for part in (part for part in PARTS if len(rows.get(part, ()))):
         starts, lengths = _stretches(documents, rows[part])

@@ -196,6 +196,7 @@ def _meant(value: object) -> set[str]:
 
 
 def record_in(path: Location) -> State:
+    """The dataset's record in the checkpoint that dataset.fitted names."""
     return state_in(path)["dataset"]
 
 

@@ -93,6 +93,7 @@ def fit(opened: Opened, split: Split) -> None:
 
 
 def build(opened: Opened, split: Split) -> SplitData:
+    """Builds the samples, once the dataset is fitted."""
     source, record = opened
     if isinstance(source, ReadySource):
         return ReadyData(source, split)

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any, Protocol, runtime_checkable
 
 from datamod.aliases import Cell, State
 from datamod.config.mixtures import naming_the_part
 from datamod.config.parse import Settings
+from datamod.datasets.composed import ComposedReader
 from datamod.datasets.reader import DatasetReader, Fitted
 from datamod.errors import ConfigError
 from datamod.indices import Indices
@@ -21,14 +21,8 @@ from datamod.pipeline.mixture.record import MixtureRecord, record_of_part
 from datamod.pipeline.mixture.splits import JointSplit
 
 
-@runtime_checkable
-class FitsTogether(Protocol):
-    @staticmethod
-    def fit_together(parts: Sequence[tuple[Any, Indices]]) -> list[Fitted]:
-        """What is fitted to each of some such readers, from the training rows of all."""
-
-
 def read_mixture(settings: Settings, saved: State | None, open_data: Opener) -> Mixture:
+    """Takes a mixture's parts through the steps of `data.steps`, and joins them."""
     if saved is None and settings.dataset.fitted is not None:
         saved = record_in(settings.dataset.fitted)
     opened = _open_parts(settings, saved, open_data)
@@ -80,7 +74,7 @@ def _fit_parts(opened: Mapping[str, Opened], splits: JointSplit) -> None:
     )
     for name, (source, _) in opened.items():
         reader = source.reader
-        together = reader.fit_together if isinstance(reader, FitsTogether) else _fit_in_turn
+        together = reader.fit_together if isinstance(reader, ComposedReader) else _fit_in_turn
         alike[together][name] = reader, splits.of(name)["train"]
     for together, parts in alike.items():
         for name, fitted in zip(parts, together(list(parts.values()))):

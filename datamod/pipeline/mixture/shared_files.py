@@ -39,7 +39,7 @@ def rows_of_shared_files(readers: Mapping[str, DatasetReader]) -> Iterator[dict[
 
 
 def _of_row_files(paths: Mapping[str, Sequence[str]]) -> Iterator[dict[str, Indices]]:
-    """The same for readers that have a file for each row, such as an image."""
+    """The shared rows of readers that have a file for each row, such as an image."""
     holders: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     real_folder = cache(os.path.realpath)
     for name, own in paths.items() if len(paths) > 1 else ():

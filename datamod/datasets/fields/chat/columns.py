@@ -132,6 +132,7 @@ def _no_conversations(names: Names, key: Callable[[str], str]) -> ConfigError:
 
 
 def preference_pairs(chosen: str) -> str:
+    """The end of the message for rows that mix pairs with other conversations."""
     return (
         "chosen and rejected answers beside other messages.\nTo read the pairs, set "
         f"dataset.chosen={chosen}. To train on the chosen ones, set dataset.completion={chosen}, "

@@ -29,6 +29,8 @@ _MAX_LITERAL = 1 << 22  # characters; Python's parser takes a hundred times a te
 
 
 class Conversation(NamedTuple):
+    """A row's messages, with what else its template and its loss need."""
+
     messages: list[Message]
     trained: Sequence[bool] = ()  # for each answer, whether it is trained on
     muted: Sequence[bool] = ()  # for each answer, whether a flag turns its loss off
@@ -95,6 +97,7 @@ def is_message(value: Cell) -> bool:
 
 
 def role_of(message: Cell) -> str | None:
+    """The message's role in its usual spelling, or None if it has no known one."""
     return _ROLE_OF.get(_speaker(message)) if is_message(message) else None
 
 

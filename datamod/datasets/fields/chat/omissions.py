@@ -19,6 +19,7 @@ _NAMES = {
 
 
 def omitted(kind: str) -> Unsupported:
+    """The error for a template that leaves out this kind of thing."""
     way_out = f"Give dataset.template one that does not, or set dataset.template_drops={kind}."
     if kind == "reasoning":
         way_out += " Many templates keep it only in the last turn; then set dataset.train_on=last."

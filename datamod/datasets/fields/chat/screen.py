@@ -35,7 +35,7 @@ class Screen:
         self.fault: str | None = None
 
     def leave_out(self, rows: Indices | list[int], reason: str) -> None:
-        """A row keeps the first reason that it is given."""
+        """Marks the rows as left out. One that is so already keeps its first reason."""
         code = self.reasons.setdefault(reason, len(self.reasons))
         self.codes[rows] = np.where(self.codes[rows], self.codes[rows], code)
 

@@ -10,7 +10,7 @@ from datamod.config.schema.base import Location
 from datamod.datasets.column_names import is_hub_name
 from datamod.datasets.fields.chat.templates import PlainTemplate, template_sources
 from datamod.datasets.fields.chat.writing import Writer
-from datamod.datasets.fields.tokens.tokenizer import Tokenizer, json_digest
+from datamod.datasets.fields.tokens.tokenizer import Tokenizer, as_config_error, json_digest
 from datamod.datasets.stored_paths import stored_path
 from datamod.errors import ConfigError, import_extra
 from datamod.system.cpus import usable_cpus
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from tokenizers import Encoding
     from transformers import PreTrainedTokenizerBase
 
-_WAY_OUT = "Give the name of a model on the Hugging Face Hub, or a folder from save_pretrained."
+WAY_OUT = "Give the name of a model on the Hugging Face Hub, or a folder from save_pretrained."
 
 
 class ChatTokenizer(Tokenizer):
@@ -85,14 +85,11 @@ def _load(name: Location) -> "PreTrainedTokenizerBase":
     transformers = import_extra("transformers", "dataset=chat with dataset.tokenizer")
     path = stored_path(name)
     if not (path.exists() or is_hub_name(name)):
-        raise ConfigError(f"dataset.tokenizer={name} does not exist.\n{_WAY_OUT}")
+        raise ConfigError(f"dataset.tokenizer={name} does not exist.\n{WAY_OUT}")
     # The template and the special tokens are in the files beside it.
     source = (path.parent if path.is_file() else path) if path.exists() else name
-    try:
+    with as_config_error(f"Cannot load dataset.tokenizer={name}", WAY_OUT):
         return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except Exception as error:  # the libraries raise plain Exceptions too
-        cause = str(error).strip().partition("\n")[0]
-        raise ConfigError(f"Cannot load dataset.tokenizer={name}: {cause}\n{_WAY_OUT}") from None
 
 
 def _plain(name: Location, tokenizer: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":

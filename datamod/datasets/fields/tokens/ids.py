@@ -85,6 +85,7 @@ def padding_notes(facts: State) -> list[str]:
 
 
 def require_within(highest: int, vocab_size: int, is_restored: bool) -> None:
+    """Refuses a token id that is too high for the vocabulary."""
     if highest >= vocab_size and is_restored:
         raise ConfigError(
             f"The data has the token id {highest}, but the checkpoint knows {vocab_size} ids.\n"

@@ -96,12 +96,8 @@ class TextTokenizer(Tokenizer):
                 f"{name} adds.\nRaise it."
             )
         if max_length is not None:  # the tokenizer cuts, so that its closing token stays
-            cut = {
-                "direction": "Left" if cuts_left else "Right",
-                "strategy": "LongestFirst",
-                "stride": 0,
-            }
-            spec["truncation"] = cut | {"max_length": max_length}
+            cut = {"strategy": "LongestFirst", "stride": 0, "max_length": max_length}
+            spec["truncation"] = cut | {"direction": "Left" if cuts_left else "Right"}
             backend = self._built(spec)
         super().__init__(name, backend)
         vocabulary = self._vocabulary
@@ -166,7 +162,7 @@ class TextTokenizer(Tokenizer):
         return found
 
     def end_id(self, token: str | None) -> int:
-        """Of `token`, or else of the one that ends a text for this tokenizer."""
+        """The id of `token`, or else of the token with which this tokenizer ends a text."""
         with self._blamed("load"):
             named = token or self._named_token("eos_token")
         for each in [named] if named else _END_TOKENS:
@@ -208,15 +204,18 @@ class TextTokenizer(Tokenizer):
         built = self._library.Tokenizer.from_str(json.dumps(spec))
         return built.compile() if hasattr(built, "compile") else built  # from tokenizers 1.0 on
 
-    @contextmanager
-    def _blamed(self, verb: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # the library raises plain Exceptions
-            cause = str(error).strip().partition("\n")[0]
-            raise ConfigError(
-                f"Cannot {verb} {self._key('tokenizer')}={self.name}: {cause}\n{_WAY_OUT}"
-            ) from None
+    def _blamed(self, verb: str) -> AbstractContextManager[None]:
+        return as_config_error(f"Cannot {verb} {self._key('tokenizer')}={self.name}", _WAY_OUT)
+
+
+@contextmanager
+def as_config_error(what: str, way_out: str) -> Iterator[None]:
+    """Reports any error of Hugging Face's libraries, which raise plain Exceptions too."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ConfigError(f"{what}: {cause}\n{way_out}") from None
 
 
 @contextmanager

@@ -117,6 +117,7 @@ def fit_vocabulary(
 
 
 def ids_of(words: list[str], vocabulary: list[str]) -> np.ndarray:
+    """The token id of each word, or UNKNOWN if the vocabulary lacks it."""
     places = _places(words, vocabulary).fill_null(UNKNOWN - RESERVED)
     return (places.to_numpy() + RESERVED).astype(np.int32)
 

@@ -179,7 +179,7 @@ class HuggingFaceRows(HeldRows):
         return {name: str(cells[name][int(row)].as_py()) for name in flat}
 
     def fingerprint(self) -> Iterator[bytes]:
-        """Of the cells, since the files also hold where and when they were made."""
+        """Checksums of the cells. The files also hold where and when they were made."""
         chunks = (chunk for name in self.features for chunk in self.arrow(name).chunks)
         yield from buffer_checksums(b for chunk in chunks for b in filter(None, chunk.buffers()))
         for name in filter(self.holds_files, self.features):

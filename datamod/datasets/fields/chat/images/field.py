@@ -203,7 +203,7 @@ class ImageChatField(ChatField):
             raise BadRow(f"The processor refuses the image {media}: {error}\nCrop it.") from None
 
     def _expanded(self, written: Written, texts: list[str]) -> Written:
-        """With the text of each image in place of its mark. No image is trained on."""
+        """The text with each image's tokens in place of its mark. Those are not trained on."""
         processor = self._tokenizer.processor
         first, *others = written.text.split(processor.mark)
         if len(others) != len(texts) or any(processor.token in each for each in (first, *others)):

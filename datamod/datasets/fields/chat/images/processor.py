@@ -11,9 +11,13 @@ from datamod.aliases import Batch, Cell
 from datamod.config.schema.base import Location
 from datamod.datasets.column_names import is_hub_name
 from datamod.datasets.fields.chat.images.marks import in_parts
-from datamod.datasets.fields.chat.tokenizer import ChatTokenizer
+from datamod.datasets.fields.chat.tokenizer import WAY_OUT, ChatTokenizer
 from datamod.datasets.fields.chat.writing import Writer
-from datamod.datasets.fields.tokens.tokenizer import json_digest, without_own_threads
+from datamod.datasets.fields.tokens.tokenizer import (
+    as_config_error,
+    json_digest,
+    without_own_threads,
+)
 from datamod.datasets.stored_paths import stored_path
 from datamod.errors import ConfigError, import_extra
 from datamod.transforms.edit import Size
@@ -22,7 +26,6 @@ if TYPE_CHECKING:
     from tokenizers import Encoding
     from transformers import BaseImageProcessor, ProcessorMixin
 
-_WAY_OUT = "Give the name of a model on the Hugging Face Hub, or a folder from save_pretrained."
 _TRIAL_SIZES = [(75, 290), (130, 97)]
 _OF_TOKENS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
@@ -169,15 +172,11 @@ def _load(name: Location, arguments: Mapping[str, object]) -> "ProcessorMixin":
     transformers = import_extra("transformers", "dataset.processor")
     path = stored_path(name)
     if not (path.is_dir() or is_hub_name(name)):
-        raise ConfigError(f"dataset.processor={name} is not a folder.\n{_WAY_OUT}")
-    try:
-        source = path if path.is_dir() else name
+        raise ConfigError(f"dataset.processor={name} is not a folder.\n{WAY_OUT}")
+    with as_config_error(f"Cannot load dataset.processor={name}", WAY_OUT):
         loaded = transformers.AutoProcessor.from_pretrained(
-            source, trust_remote_code=False, **arguments
+            path if path.is_dir() else name, trust_remote_code=False, **arguments
         )
-    except Exception as error:  # the libraries raise many kinds
-        cause = str(error).strip().partition("\n")[0]
-        raise ConfigError(f"Cannot load dataset.processor={name}: {cause}\n{_WAY_OUT}") from None
     if images := getattr(loaded, "image_processor", None):
         known = {*images.valid_kwargs.__annotations__, *vars(loaded)}
         if unknown := [key for key in arguments if key not in known]:
