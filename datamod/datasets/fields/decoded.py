@@ -1,4 +1,4 @@
-"""What the fields share that decode a file for each row: images, masks and clips."""
+"""The base of the fields that decode a file for each row, and their cache of decoded values."""
 
 import errno
 import os
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import PIL
+from numpy.typing import DTypeLike
 
 from datamod.config.schema.files.images import MediaKeys
 from datamod.datasets.cache import Draft, Entry, arrays_of, cached, fill_in_order
@@ -38,7 +39,7 @@ _MAX_THREADS = 16  # each holds a whole image, and the GIL leaves little for mor
 class Decoded(Lazy):
     """A column that decodes each row's file when it is asked for."""
 
-    dtype: Any  # in which the cache keeps the values
+    dtype: DTypeLike  # in which the cache keeps the values
     shape: tuple[int | None, ...]  # of a value, with None for an axis that varies
     uncached = "cannot be read"  # what a note says of the files that the cache lacks
     channels_last = False  # the cache keeps each [3, H, W] as [H, W, 3], which resizes faster
@@ -65,7 +66,7 @@ class Decoded(Lazy):
 class Cached(Lazy):
     """A `Decoded` column from the cache. A bad file raises as it does without the cache."""
 
-    def __init__(self, column: Decoded, entry: Entry, dtype: Any) -> None:
+    def __init__(self, column: Decoded, entry: Entry, dtype: DTypeLike) -> None:
         self._column, self._dtype, self.lengths = column, dtype, column.lengths
         self._values = entry.arrays["pixels"]
         self.is_bad = np.array(entry.arrays["is_bad"])
@@ -76,12 +77,12 @@ class Cached(Lazy):
     def __len__(self) -> int:
         return len(self.is_bad)
 
-    def __getitem__(self, row: int) -> Any:
+    def __getitem__(self, row: int) -> np.ndarray:
         if self.is_bad[row]:
             return self._column[row]
         return np.array(self._stored(row), self._dtype, order="C")
 
-    def unread(self, row: int) -> Any:
+    def unread(self, row: int) -> np.ndarray | Unread:
         if self.is_bad[row] or self._shapes is None:
             return self[row]
         shape = tuple(self._shapes[row].tolist())
@@ -97,10 +98,10 @@ class Cached(Lazy):
         return np.require(cut_out(self._stored(row), box, size), requirements="W")
 
     def _stored(self, row: int) -> np.ndarray:
-        """A view. A map of our own cache is never written over, so its file needs no look."""
+        """A view of the row in the cache. That is never overwritten, so it needs no check."""
         values = np.asarray(self._values)
         if self._shapes is None:
-            return values[row]  # type: ignore[no-any-return]
+            return values[row]
         values, shape = values[self._starts[row] : self._starts[row + 1]], self._shapes[row]
         if self._column.channels_last:
             return values.reshape(*shape[1:], -1).transpose(2, 0, 1)
@@ -130,7 +131,7 @@ class MediaField(Field[Keys]):
     def sampled(
         self, read: Callable[[Media], Result], count: int, rows: Indices | None = None
     ) -> Iterator[Result]:
-        """What `read` gives for a few of the `rows`, or of all. Bad files are passed over."""
+        """The results of `read` for a few of the `rows`, or of all. Bad files are skipped."""
         for row in self.rows.probes(range(self.rows.size) if rows is None else rows, count):
             if (result := attempt(lambda row: read(self.media[row]), row)) is not None:
                 yield result
@@ -147,7 +148,7 @@ class MediaField(Field[Keys]):
                 yield from results
                 advance(len(chunk))
 
-    def remember(self, kind: str, settings: dict[str, Any], find: Callable[[], Any]) -> Any:
+    def remember(self, kind: str, settings: dict[str, object], find: Callable[[], object]) -> Any:
         """The JSON values that `find` gets from the files, through the cache if there is one."""
         if self.paths is None:
             settings = settings | {"column": self.columns[0]}
@@ -159,7 +160,7 @@ class MediaField(Field[Keys]):
     def remember_array(self, kind: str, find: Callable[[], np.ndarray]) -> np.ndarray:
         """As `remember`, for an array with a value for each row."""
 
-        def build(draft: Draft) -> dict[str, Any]:
+        def build(draft: Draft) -> dict[str, object]:
             draft.save(kind, find())
             return {}
 
@@ -170,11 +171,16 @@ class MediaField(Field[Keys]):
         return cached(kind, _folder_of(self.paths), self.paths, {}, build).arrays[kind]
 
     def cached(
-        self, column: Decoded, settings: Any, dtype: Any = None, also: Sequence[str] = ()
+        self,
+        column: Decoded,
+        settings: object,
+        dtype: DTypeLike | None = None,
+        also: Sequence[str] = (),
     ) -> Cached | None:
-        """The column from the cache, as `dtype`. None unless it is of files that are to be cached.
+        """The column from the cache, as `dtype`. None if caching is off, or the files are cells.
 
-        `settings` are JSON values: all that decides the values, beside its files and those `also`.
+        The cache's key is made of the column's files, the files `also`, and the JSON values
+        `settings`.
         """
         if not self.context.caches or self.paths is None:
             return None
@@ -194,7 +200,7 @@ class MediaField(Field[Keys]):
 
 
 def attempt(read: Callable[[int], Result], row: int) -> Result | None:
-    """None for a bad file, which is reported when its sample is asked for."""
+    """`read(row)`, or None for a bad file, which is reported when its sample is asked for."""
     try:
         return read(row)
     except StorageError:
@@ -204,11 +210,11 @@ def attempt(read: Callable[[int], Result], row: int) -> Result | None:
 
 
 def _folder_of(paths: Sequence[str]) -> str:
-    """What the cache's listing calls them."""
+    """The folder that the files share, as their name in the cache's listing."""
     return os.path.commonpath([os.path.dirname(paths[row]) for row in spread(len(paths), _WEIGHED)])
 
 
-def _fill(draft: Draft, column: Decoded, label: str) -> dict[str, Any]:
+def _fill(draft: Draft, column: Decoded, label: str) -> dict[str, object]:
     blank, count = np.zeros([side or 0 for side in column.shape], column.dtype), len(column)
 
     def decode(rows: Sequence[int]) -> dict[str, np.ndarray]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from datamod.aliases import State
+from datamod.config.schema.base import FieldName
 from datamod.config.schema.files.tables import FeaturesKeys
 from datamod.datasets.cache import Entry
 from datamod.datasets.column_names import Names, listed
@@ -36,7 +37,11 @@ class _Training(NamedTuple):
 
 
 class FeaturesField(ParsedField[FeaturesKeys]):
-    """Its state has a fit for each of the `columns`, and for rows in blocks their `styles`."""
+    """Scales numbers and dates, and numbers categories, as the training rows suggest.
+
+    Its state has a fit for each of the `columns`. For rows that are not held, it also has their
+    `styles`, which say how numbers and dates are written.
+    """
 
     learns_inputs = True
 
@@ -55,12 +60,12 @@ class FeaturesField(ParsedField[FeaturesKeys]):
         if self.rows.is_held and context.saved is not None and not self.rows.is_request:
             self.notes += abridged(self._surprises(context.saved))
 
-    def wanted(self) -> list[Any]:
+    def wanted(self) -> list[str]:
         if self.context.saved is None:
             return list(map(self.find, super().wanted()))
         return [fit["name"] for fit in self.context.saved["columns"]]
 
-    def find(self, name: Any) -> str:
+    def find(self, name: FieldName) -> str:
         return self.rows.names.find(self.context.key("columns"), name)
 
     def _declared_kinds(self) -> Kinds:
@@ -79,12 +84,12 @@ class FeaturesField(ParsedField[FeaturesKeys]):
         self._parser = self._parser.fixed(kinds, state.get("styles", {}))
 
     def _parsed(self) -> list[Parsed]:
-        """Of rows that are held."""
+        """The parsed columns. Only for rows that are held."""
         (block,) = self.rows.parsed(self)
         return columns_in(block.parsed)
 
     @property
-    def identity(self) -> Any:
+    def identity(self) -> object:
         return self._parser.identity
 
     def parse(self, cells: Sheet) -> Entry:
@@ -120,7 +125,7 @@ class FeaturesField(ParsedField[FeaturesKeys]):
         return columns
 
     def fit(self, observed: Sequence[_Training]) -> State:
-        """A column that is categories in one part of a mixture is so in all."""
+        """Fits each column. One that is categorical in any part of a mixture is so in all."""
         parts = [field.training_columns(train) for field, train in observed]
         words = {column.name for part in parts for column in part if column.kind == "categorical"}
         for number, (field, train) in enumerate(observed):
@@ -134,7 +139,7 @@ class FeaturesField(ParsedField[FeaturesKeys]):
         return state | ({"styles": styles} if styles else {})
 
     @property
-    def styles(self) -> dict[str, Any]:
+    def styles(self) -> State:
         return self._parser.styles
 
     def values(self, state: State) -> Mapping[str, SampleColumn]:

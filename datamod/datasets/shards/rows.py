@@ -26,6 +26,7 @@ from datamod.datasets.rows.base import (
     AnyTally,
     Block,
     ConvertsCells,
+    Encoder,
     Made,
     Marks,
     Media,
@@ -113,8 +114,8 @@ class ShardRows(Rows):
             self.unusable = [Unusable(bad, "are not JSON", f"Cannot read {fault}.\n{SKIPPING}")]
         self.part_column = None if context.predicts else self._obey_part_column(context)
         self._kept: list[str] = []  # the columns whose cells are read one at a time
-        self._parsers: list[tuple[Parser, State]] = []
-        self._sole: tuple[Parser, State] | None = None  # the field that is all of a cached block
+        self._parsers: list[tuple[Encoder, State]] = []
+        self._sole: tuple[Encoder, State] | None = None  # the field that is all of a cached block
         self._reader = RowReader()
 
     def once(self, key: str, make: Callable[[], Made]) -> Made:
@@ -192,7 +193,7 @@ class ShardRows(Rows):
         start, stop = store.blocks.bounds[block : block + 2].tolist()
         return Block(start, stop, self._parse(parser, store.cells(block), start))
 
-    def encoded(self, parser: Parser, state: State) -> Mapping[str, SampleColumn]:
+    def encoded(self, parser: Encoder, state: State) -> Mapping[str, SampleColumn]:
         if isinstance(parser, ConvertsCells):
             (name,), (column,) = parser.specs(state), map(self._keep, parser.columns)
             convert = partial(self._reader.converted, parser.convert, self.kind(column))
@@ -430,7 +431,7 @@ class ShardRows(Rows):
         return sheet_of(names, values, classes, lambda row: self.where(first + row))
 
     def _encode(
-        self, parsers: list[tuple[Parser, State]], cells: Cells, first: int
+        self, parsers: list[tuple[Encoder, State]], cells: Cells, first: int
     ) -> dict[str, SampleColumn]:
         values: dict[str, SampleColumn] = {}
         for parser, state in parsers:
@@ -446,7 +447,7 @@ class ShardRows(Rows):
     def _store_of(
         self,
         kept: list[str],
-        parsers: list[tuple[Parser, State]],
+        parsers: list[tuple[Encoder, State]],
         placement: blocks.Placement | None,
     ) -> ShardStore:
         """A store that serves rows. Without a `placement`, it uses the cache only where it must."""
