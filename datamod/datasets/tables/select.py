@@ -13,8 +13,6 @@ import pyarrow.compute as pc
 
 from datamod.aliases import State
 from datamod.datasets.cache import Entry
-from datamod.datasets.reader import FieldSpec
-from datamod.datasets.samples import SampleColumn
 from datamod.datasets.sizes import require_memory
 from datamod.datasets.tables.features import Parsed
 from datamod.datasets.tables.infer.columns import (
@@ -107,12 +105,6 @@ class FeatureParser:
         if kind is None and has_long_numbers(values):
             return cells.read(name, "categorical")
         return values
-
-    def encode(self, parsed: Entry, state: State) -> dict[str, SampleColumn]:
-        return {}
-
-    def specs(self, state: State) -> dict[str, FieldSpec]:
-        return {}
 
 
 def columns_in(parsed: Entry) -> list[Parsed]:

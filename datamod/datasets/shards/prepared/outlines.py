@@ -17,7 +17,7 @@ import numpy as np
 from datamod.aliases import State
 from datamod.collate.padding_values import IGNORED
 from datamod.datasets.cache import Entry
-from datamod.datasets.rows.base import Parser
+from datamod.datasets.rows.base import Encoder, Parser
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.shards.columns import from_cells, sheet_of
 from datamod.datasets.shards.formats.base import Cells
@@ -72,7 +72,7 @@ class Outliner:
 
 
 def spare_blocks(
-    spare: Path, key: str, outlines: list[Entry], bounds: list[int], parser: Parser, state: State
+    spare: Path, key: str, outlines: list[Entry], bounds: list[int], parser: Encoder, state: State
 ) -> Iterator[Mapping[str, SampleColumn]]:
     """The values of one file's blocks, for as long as its job has left their ids in `spare`."""
     lengths = np.concatenate([each.arrays["lengths"] for each in outlines])
