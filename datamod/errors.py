@@ -85,10 +85,11 @@ def suggest(word: object, known: Iterable[object], prefix: str = "") -> str:
     return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."
 
 
-def abbreviate(names: Iterable[str]) -> str:
-    """The first five names for a message, and a count of the rest."""
+def abbreviate(names: Iterable[str], most: int = 5) -> str:
+    """The first `most` names for a message, and a count of the rest."""
     listed = list(names)
-    return ", ".join(listed[:5]) + (f" and {len(listed) - 5:,} more" if len(listed) > 5 else "")
+    rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest
 
 
 def show(value: object) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 from datamod.datasets.reader import Fitted
+from datamod.errors import abbreviate
 
 _MOST_NAMED = 40
 
@@ -30,11 +31,11 @@ class ColumnUse(NamedTuple):
         """Such as "inputs age, sex; target outcome; left out id"."""
         lists = {"input": self.inputs, "target": self.targets}
         used = [
-            f"{role}{'s' * (len(names) > 1)} {_abbreviated(names)}"
+            f"{role}{'s' * (len(names) > 1)} {abbreviate(names, _MOST_NAMED)}"
             for role, names in lists.items()
             if names
         ]
-        return "; ".join([*used, f"left out {_abbreviated(self.left_out) or 'none'}"])
+        return "; ".join([*used, f"left out {abbreviate(self.left_out, _MOST_NAMED) or 'none'}"])
 
 
 @runtime_checkable
@@ -42,8 +43,3 @@ class HasColumns(Protocol):
     """A reader of files whose columns, members or arrays have names."""
 
     def column_use(self, fitted: Fitted) -> ColumnUse: ...
-
-
-def _abbreviated(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
