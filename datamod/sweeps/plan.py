@@ -87,7 +87,8 @@ def _require_keys_to_sweep(keys: list[str], sweeper: DictConfig, is_search: bool
                 f"{key} sets up the sweep, so it cannot be swept.\nGive it one value; to combine "
                 "ready configs, write sweep=[optuna,joblib]."
             )
-    if is_search and not (keys or sweeper.custom_search_space or sweeper.search_space):
+    # The sweeper of Hydra 1.4 has no search_space.
+    if is_search and not (keys or sweeper.custom_search_space or sweeper.get("search_space")):
         raise ConfigError(
             "Optuna has nothing to search.\nGive it ranges or choices, as in "
             '"lr=tag(log,interval(1e-4,1e-1))" sampler=random,weighted.'

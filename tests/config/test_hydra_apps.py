@@ -22,6 +22,7 @@ from datamod.config import registry
 from datamod.config.hydra.compose import Composer
 from datamod.config.parse import keys_of
 from datamod.config.schema.loader import LoaderOptions
+from datamod.errors import ConfigError
 from tests import samples
 from tests.support import ROOT, environment, run
 
@@ -194,7 +195,8 @@ def test_an_app_adds_options_of_its_own(folder, node):
     mine = [f"{folder}{group}=mine" for group in ("dataset", "batch_sampler", "transform")]
     ((inputs, _),) = instantiate(compose(f"{folder}datamod", *mine)[node]).train_dataloader()
     assert inputs.tolist() == [[0]] * 30
-    with pytest.raises(InstantiationException, match=r"under transform\.train"):
+    wrapped_or_not = InstantiationException, ConfigError  # by Hydra 1.3 or 1.4
+    with pytest.raises(wrapped_or_not, match=r"under transform\.train"):
         instantiate(compose(f"{folder}datamod", f"{folder}transform=bare")[node])
 
 
