@@ -20,7 +20,9 @@ from datamod.nested import Key
 
 _LARGE = 64 * 1024
 _MAX_FIELDS = 16
-_ONE_THREAD = 512 * 1024  # up to so many bytes, memcpy is faster than torch's threads
+# torch works on up to this many elements on one thread. A larger sample may lie in the caches of
+# several cores, from which one thread would copy it at half the speed.
+_ONE_THREAD = 32_768
 _COPIED = ()  # the placeholder for a field that has been copied; nothing is quicker to collate
 
 
@@ -106,7 +108,7 @@ class _TensorRows:
         self.batch = self.tensor = batch_memory.large_tensor((count, *self._shape), self._dtype)
         self._address = self.batch.data_ptr()
         # Copying the bytes saves 3 µs a sample, but would miss a complex one's pending conj().
-        self._moves_bytes = self._nbytes <= _ONE_THREAD and not self._dtype.is_complex
+        self._moves_bytes = like.numel() <= _ONE_THREAD and not self._dtype.is_complex
         self._row_at: Callable[[int], Any] = _bytes_type(self._nbytes).from_address
 
     def copy_in(self, value: Sample) -> bool:
@@ -119,7 +121,7 @@ class _TensorRows:
                 row_at = self._row_at
                 row_at(self._address + row * self._nbytes).raw = row_at(value.data_ptr())
         elif fits := _is_plain(value) and value.shape == self._shape:
-            self.batch[row].copy_(value)
+            self.batch[row] = value
         return fits
 
 
