@@ -8,6 +8,7 @@ from collections.abc import Iterator, MutableSequence, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import groupby
 from operator import call
+from typing import Literal
 
 import numpy as np
 import torch
@@ -40,6 +41,7 @@ from datamod.sources.wrappers import name_of, reads_like
 NO_SAMPLE = -1
 _LISTED = 64  # the most keys that an error message lists
 _INT64 = np.dtype(np.int64)
+Place = Literal["inline", "thread", "process"]  # where batches are made
 
 
 class BatchTransform:
@@ -49,7 +51,7 @@ class BatchTransform:
     """
 
     def __init__(
-        self, spec: FetchSpec, place: str, epoch: int, generator: torch.Generator | None = None
+        self, spec: FetchSpec, place: Place, epoch: int, generator: torch.Generator | None = None
     ) -> None:
         """`generator` is the global generator of the device on which the transform runs."""
         self._spec, self._place, self._epoch = spec, place, epoch
@@ -76,12 +78,12 @@ class BatchTransform:
 class Fetcher:
     """The base of the classes that read, collate and transform one batch at a time.
 
-    `place` is "inline", "thread" or "process". `note[0]` holds the index, within the batch, of the
-    sample being read, so that the parent can name it after a crash or a stall.
+    `note[0]` holds the index, within the batch, of the sample being read, so that the parent can
+    name it after a crash or a stall.
     """
 
     def __init__(
-        self, spec: FetchSpec, place: str, note: MutableSequence[int] | None = None
+        self, spec: FetchSpec, place: Place, note: MutableSequence[int] | None = None
     ) -> None:
         self.spec, self.place = spec, place
         self.note = [NO_SAMPLE] if note is None else note
