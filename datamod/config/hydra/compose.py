@@ -45,6 +45,9 @@ def compose(overrides: Iterable[str] = ()) -> DictConfig:
     """The config that `train.py` would run with these command-line overrides.
 
     An unknown key or option is refused here. `DataModule.from_config` checks the rest.
+
+    Args:
+        overrides: as they would be typed, such as `["sampler=weighted", "split.val=0.1"]`.
     """
     composer, faults = Composer(), Faults()
     given = [overrides] if isinstance(overrides, str) else list(overrides)
