@@ -132,11 +132,11 @@ def rows_of_parts(parts: np.ndarray) -> Parts:
     return {part: np.flatnonzero(parts == place) for place, part in enumerate(PARTS)}
 
 
-def rows_by_part(homes: Sequence[str], counts: Sequence[int]) -> Parts | None:
+def rows_by_part(part_names: Sequence[str], counts: Sequence[int]) -> Parts | None:
     """Each part's rows, for consecutive runs with these parts and lengths. None if no parts."""
-    if not any(homes):
+    if not any(part_names):
         return None
-    return {part: np.flatnonzero(np.repeat(np.equal(homes, part), counts)) for part in PARTS}
+    return {part: np.flatnonzero(np.repeat(np.equal(part_names, part), counts)) for part in PARTS}
 
 
 def folded(name: object) -> str:

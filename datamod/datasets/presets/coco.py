@@ -46,8 +46,8 @@ class CocoPreset(image_folder.ImageFolderPreset):
 
     def list_rows(self) -> FileListing:
         option, context = self.option, self.context
-        homes, notes = annotation_files(option), list[str]()
-        read = {file: read_annotations(file) for file in homes}
+        part_names, notes = annotation_files(option), list[str]()
+        read = {file: read_annotations(file) for file in part_names}
         if not context.predicts:
             read = _only_annotated(read, notes)
         paths = image_paths(
@@ -57,7 +57,7 @@ class CocoPreset(image_folder.ImageFolderPreset):
         names = PackedList(path[len(root) :].lstrip(os.sep).replace(os.sep, "/") for path in paths)
         counts = [len(each.images) for each in read.values()]
         columns = _columns([image for each in read.values() for image in each.images])
-        parts = ready_parts([homes[file] for file in read], counts)
+        parts = ready_parts([part_names[file] for file in read], counts)
         by_key = None if parts or context.predicts else _parts_by_key(columns, context)
         corrected = bool(by_key) or any(each.corrected for each in read.values())
         self._read, files = read, list(map(str, read))
