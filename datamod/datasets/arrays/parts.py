@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from datamod.config.schema.files.arrays import ArraysOptions
 from datamod.datasets.arrays.files import SUFFIXES, Openers, open_arrays
 from datamod.datasets.arrays.hdf5 import HDF5_SUFFIXES, Chunked
 from datamod.datasets.column_names import Names, part_named, split_part
@@ -16,14 +17,11 @@ from datamod.datasets.stored_paths import stored_path
 from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError
 
-if TYPE_CHECKING:
-    from datamod.config.schema.files.arrays import ArraysOptions
-
 NamedArrays = dict[str, Any]  # each a `StoredArray`
 
 
 def read_parts(
-    option: "ArraysOptions", context: ReadContext, notes: list[str]
+    option: ArraysOptions, context: ReadContext, notes: list[str]
 ) -> tuple[dict[str, NamedArrays], list[str]]:
     """Each part's fields in the order of PARTS, and the names of the arrays that are not read.
 
@@ -85,7 +83,7 @@ def _files(path: Any) -> Iterator[tuple[Path, str, bool]]:
                 yield file, own, is_part or bool(name)
 
 
-def _openers(option: "ArraysOptions") -> Openers:
+def _openers(option: ArraysOptions) -> Openers:
     found: Openers = {}
     for file, name, is_prefix in _files(option.path):
         inside = open_arrays(file, option.cache)

@@ -4,8 +4,8 @@ import glob
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from datamod.config.schema.files.scenes import CocoOptions
 from datamod.datasets.column_names import PART_NAMES
 from datamod.datasets.images.formats import IMAGES
 from datamod.datasets.images.names import relocated
@@ -15,13 +15,10 @@ from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError, abbreviate
 from datamod.indices import spread
 
-if TYPE_CHECKING:
-    from datamod.config.schema.files.scenes import CocoOptions
-
 _LOOKED_AT = 100  # images
 
 
-def annotation_files(option: "CocoOptions") -> dict[Path, str]:
+def annotation_files(option: CocoOptions) -> dict[Path, str]:
     """The files of `dataset.path`, each with its split; which is empty for a single file."""
     path = stored_path(option.path)
     if path.is_file():
@@ -54,7 +51,7 @@ def _part_of(name: str) -> str:
     return next((PART_NAMES[word] for word in words if word in PART_NAMES), "")
 
 
-def image_paths(names: dict[Path, list[str]], option: "CocoOptions", notes: list[str]) -> list[str]:
+def image_paths(names: dict[Path, list[str]], option: CocoOptions, notes: list[str]) -> list[str]:
     """The full path of each image, from the names that each file of annotations has."""
     paths: list[str] = []
     first: dict[str, Path] = {}  # the file that names each image
@@ -69,7 +66,7 @@ def image_paths(names: dict[Path, list[str]], option: "CocoOptions", notes: list
     return paths
 
 
-def _paths_of(file: Path, names: list[str], option: "CocoOptions", notes: list[str]) -> list[str]:
+def _paths_of(file: Path, names: list[str], option: CocoOptions, notes: list[str]) -> list[str]:
     """The images' paths, in the first usual folder that has any, or else anywhere below."""
     tag = file.name.partition(".")[0].rpartition("_")[2]  # train2017, of instances_train2017.json
     home = Path(os.path.abspath(file)).parent

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from datamod.config.schema.files.images import ImageFolderOptions
 from datamod.datasets.images.formats import IMAGES, OTHER_FORMATS, Medium
 from datamod.datasets.images.held_out import are_corrected, folder_parts, ready_parts
 from datamod.datasets.images.listing import FileListing, FolderClasses
@@ -15,12 +15,9 @@ from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError, abbreviate, conflict, show
 from datamod.sources import PackedList
 
-if TYPE_CHECKING:
-    from datamod.config.schema.files.images import ImageFolderOptions
-
 
 def list_folder(
-    root: str, option: "ImageFolderOptions", context: ReadContext, medium: Medium
+    root: str, option: ImageFolderOptions, context: ReadContext, medium: Medium
 ) -> FileListing:
     """The files below `root`, with their classes and splits from their folders' names."""
     if context.fitted is None:  # a run on a manifest may go on to predict a folder
@@ -65,7 +62,7 @@ def list_folder(
     return FileListing(root, names, notes, parts, labels, corrected=are_corrected(part_of))
 
 
-def _refuse_manifest_keys(option: "ImageFolderOptions", medium: Medium) -> None:
+def _refuse_manifest_keys(option: ImageFolderOptions, medium: Medium) -> None:
     for key in (medium.key, "root", "label", "start", "end", "duration"):
         value = getattr(option, key, None)
         if value is not None and not (key == "label" and value in ("label", "folder")):
@@ -78,7 +75,7 @@ def _refuse_manifest_keys(option: "ImageFolderOptions", medium: Medium) -> None:
             )
 
 
-def _refuse_masks(found: Collection[Folder], option: "ImageFolderOptions") -> None:
+def _refuse_masks(found: Collection[Folder], option: ImageFolderOptions) -> None:
     """Refuses the folders images and masks, which would else be read as two classes."""
     places = {"/".join(folder[:depth]).lower() for folder in found for depth in (1, 2)}
     for place in places:
@@ -135,7 +132,7 @@ def _across_parts(classes: list[str], part_names: list[str], notes: list[str]) -
 def _labels(
     classes: list[str],
     counts: list[int],
-    option: "ImageFolderOptions",
+    option: ImageFolderOptions,
     context: ReadContext,
     medium: Medium,
     notes: list[str],

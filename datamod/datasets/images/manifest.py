@@ -3,8 +3,9 @@
 import os
 import re
 from collections import Counter
-from typing import TYPE_CHECKING
 
+from datamod.config.schema.base import FieldName
+from datamod.config.schema.files.images import ImageFolderOptions
 from datamod.datasets.images.formats import ANY_MEDIUM, IMAGES, OTHER_FORMATS, Medium, suffix
 from datamod.datasets.images.listing import FileListing
 from datamod.datasets.images.names import relocated
@@ -14,20 +15,16 @@ from datamod.datasets.tables import Sheet, read_sheet, table_files
 from datamod.errors import ConfigError, abbreviate
 from datamod.sources import PackedList
 
-if TYPE_CHECKING:
-    from datamod.config.schema.base import FieldName
-    from datamod.config.schema.files.images import ImageFolderOptions
-
 _LOOKED_AT = 100  # rows
 _BOX_COLUMN = re.compile(r"(.*[-_. ])?(b?box|x[-_ ]?min|x[-_ ]?center|x1|left)", re.IGNORECASE)
 
 
 def list_manifest(
     path: str,
-    option: "ImageFolderOptions",
+    option: ImageFolderOptions,
     context: ReadContext,
     medium: Medium,
-    declared: "FieldName | None",
+    declared: FieldName | None,
 ) -> FileListing:
     """The listing of a manifest. `declared` is the column that `dataset.fields` names, if any."""
     sheet = read_sheet(path, option, context)
@@ -39,7 +36,7 @@ def list_manifest(
 
 
 def manifest_listing(
-    path: str, sheet: Sheet, column: str, option: "ImageFolderOptions"
+    path: str, sheet: Sheet, column: str, option: ImageFolderOptions
 ) -> FileListing:
     """The listing of the manifest at `path`, whose `column` has the rows' files."""
     root = _manifest_root(path, option)
@@ -55,7 +52,7 @@ def manifest_listing(
     )
 
 
-def _refuse_boxes(sheet: Sheet, names: PackedList, option: "ImageFolderOptions") -> None:
+def _refuse_boxes(sheet: Sheet, names: PackedList, option: ImageFolderOptions) -> None:
     """Refuses a table of boxes, which would give the whole image once with each box's label."""
     if column := next(filter(_BOX_COLUMN.fullmatch, sheet.names), None):
         ((name, count),) = Counter(names).most_common(1)
@@ -86,7 +83,7 @@ def paths_in(sheet: Sheet, column: str, root: str) -> list[str]:
     return found
 
 
-def _manifest_root(path: str, option: "ImageFolderOptions") -> str:
+def _manifest_root(path: str, option: ImageFolderOptions) -> str:
     if option.root is not None:
         return os.path.abspath(stored_path(option.root))
     folders = sorted({os.path.dirname(os.path.abspath(file)) for file in table_files(path)})
@@ -98,7 +95,7 @@ def _manifest_root(path: str, option: "ImageFolderOptions") -> str:
     return folders[0]
 
 
-def _path_column(sheet: Sheet, option: "ImageFolderOptions", medium: Medium) -> str:
+def _path_column(sheet: Sheet, option: ImageFolderOptions, medium: Medium) -> str:
     if (named := getattr(option, medium.key)) is not None:
         return sheet.find(f"dataset.{medium.key}", named)
     fitting = [name for name in sheet.names if holds_paths(sheet, name, medium)]

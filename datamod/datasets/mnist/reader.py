@@ -3,11 +3,12 @@
 import math
 import struct
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from datamod.aliases import Cell
+from datamod.config.schema.files.arrays import MnistOptions
 from datamod.datasets.cache import arrays_of, cache_folder
 from datamod.datasets.file_labels import Labels
 from datamod.datasets.identity import buffer_checksums
@@ -17,9 +18,6 @@ from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables.io.content import read_bytes
 from datamod.errors import ConfigError
 from datamod.sources import ArrayDataset
-
-if TYPE_CHECKING:
-    from datamod.config.schema.files.arrays import MnistOptions
 
 FILES = (
     "train-images-idx3-ubyte",
@@ -73,7 +71,7 @@ class MnistReader(DatasetReader):
     guesses_classes = False
     labels: Labels
 
-    def __init__(self, option: "MnistOptions", context: ReadContext) -> None:
+    def __init__(self, option: MnistOptions, context: ReadContext) -> None:
         if option.label not in (None, "label") or option.num_classes not in (None, _CLASSES):
             raise ConfigError(
                 f"dataset={option.name} has one label, of {_CLASSES} classes.\n"
@@ -120,7 +118,7 @@ def require_files(name: str, path: str) -> None:
         )
 
 
-def _obtain(option: "MnistOptions") -> list[Path]:
+def _obtain(option: MnistOptions) -> list[Path]:
     """The paths of the four IDX files, of which the missing ones are downloaded."""
     edition = EDITIONS[option.name]
     root = cache_folder() / "downloads" if option.path is None else stored_path(option.path)

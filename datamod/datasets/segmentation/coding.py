@@ -1,11 +1,12 @@
 """Maps the values in mask files to class numbers, and infers that map where it is not given."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from datamod.aliases import Cell, State
+from datamod.config.schema.files.scenes import MaskKeys
 from datamod.datasets.rows.base import Media
 from datamod.datasets.segmentation.masks import (
     count_levels,
@@ -15,9 +16,6 @@ from datamod.datasets.segmentation.masks import (
     stored_value,
 )
 from datamod.errors import ConfigError, abbreviate
-
-if TYPE_CHECKING:
-    from datamod.config.schema.files.scenes import MaskKeys
 
 _WHITE = 255
 _TORCHS_IGNORE = -100
@@ -81,7 +79,7 @@ class MaskCoding(NamedTuple):
 
 
 def choose_coding(
-    option: "MaskKeys",
+    option: MaskKeys,
     count_values: Callable[[], dict[int, int]],
     sample: Iterable[np.ndarray],
     notes: list[str],

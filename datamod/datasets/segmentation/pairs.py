@@ -2,10 +2,10 @@
 
 import os
 import posixpath
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from datamod.config.schema.files.scenes import SegmentationOptions
 from datamod.datasets.images.held_out import are_corrected, folder_parts, ready_parts
 from datamod.datasets.images.listing import FileListing
 from datamod.datasets.images.manifest import holds_paths, manifest_listing, paths_in
@@ -15,9 +15,6 @@ from datamod.datasets.tables import Sheet, read_sheet
 from datamod.errors import ConfigError, abbreviate
 from datamod.sources import PackedList
 
-if TYPE_CHECKING:
-    from datamod.config.schema.files.scenes import SegmentationOptions
-
 # Of folders and columns, the likeliest first.
 _USUAL = {
     "image": "images image imgs img jpegimages".split(),
@@ -26,7 +23,7 @@ _USUAL = {
 _MASK_ENDINGS = ("_mask", "-mask", ".mask", "_seg", "_segmentation", "_label", "_gt")
 
 
-def pairs_by_name(root: str, option: "SegmentationOptions", context: ReadContext) -> FileListing:
+def pairs_by_name(root: str, option: SegmentationOptions, context: ReadContext) -> FileListing:
     """The images below `root`, each with the mask of its name.
 
     It has no masks if the images are only to be predicted, and some lack one.
@@ -89,7 +86,7 @@ def _folders(path: str) -> list[str]:
     return sorted(entry.name for entry in entries_of(path) if entry.is_dir())
 
 
-def _subfolder(root: str, place: str, key: str, option: "SegmentationOptions") -> str | None:
+def _subfolder(root: str, place: str, key: str, option: SegmentationOptions) -> str | None:
     """The folder of images or of masks in `place`, as a path from `root`."""
     if (given := getattr(option, key)) is not None:
         path = posixpath.join(place, str(given))
@@ -98,7 +95,7 @@ def _subfolder(root: str, place: str, key: str, option: "SegmentationOptions") -
     return next((posixpath.join(place, there[name]) for name in _USUAL[key] if name in there), None)
 
 
-def _no_folder(root: str, key: str, option: "SegmentationOptions") -> ConfigError:
+def _no_folder(root: str, key: str, option: SegmentationOptions) -> ConfigError:
     return ConfigError(
         f"dataset.path={option.path} has no folder {getattr(option, key) or key + 's'} with {key}s "
         f"in it. Its folders are: {abbreviate(_folders(root)) or 'none'}.\nPoint it at the "
@@ -134,9 +131,7 @@ def _mask_of(key: str, image: str, masks: dict[str, str]) -> str | None:
     return next((mask for mask in found if mask not in (None, image)), None)
 
 
-def pairs_in_manifest(
-    path: str, option: "SegmentationOptions", context: ReadContext
-) -> FileListing:
+def pairs_in_manifest(path: str, option: SegmentationOptions, context: ReadContext) -> FileListing:
     """The images and masks that two columns of a manifest name."""
     sheet = read_sheet(path, option, context)
     fitting = [name for name in sheet.names if holds_paths(sheet, name)]
@@ -163,7 +158,7 @@ def pairs_in_manifest(
 
 
 def _column(
-    sheet: Sheet, key: str, fitting: list[str], option: "SegmentationOptions", context: ReadContext
+    sheet: Sheet, key: str, fitting: list[str], option: SegmentationOptions, context: ReadContext
 ) -> str | None:
     if (given := getattr(option, key)) is not None:
         return sheet.get(given) if context.predicts else sheet.find(f"dataset.{key}", given)

@@ -2,21 +2,18 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from datamod.aliases import State
+from datamod.config.schema.base import FieldList
+from datamod.config.schema.files.tables import SeriesOptions
 from datamod.datasets.column_names import listed
 from datamod.datasets.series.times import filled, read_times, require_plain_numbers, time_columns
 from datamod.datasets.tables import Sheet
 from datamod.errors import ConfigError, conflict, show
 from datamod.indices import Indices
 from datamod.system.durations import duration, spelled
-
-if TYPE_CHECKING:
-    from datamod.config.schema.base import FieldList
-    from datamod.config.schema.files.tables import SeriesOptions
 
 _MICROSECOND = timedelta(microseconds=1)
 _LEEWAY = 0.4  # of a step: enough for months, changes of the clock and late readings
@@ -55,7 +52,7 @@ class Steps:
 
 
 def order_steps(
-    sheet: Sheet, option: "SeriesOptions", usable: np.ndarray, fitted: State | None
+    sheet: Sheet, option: SeriesOptions, usable: np.ndarray, fitted: State | None
 ) -> Steps:
     """The rows sorted by series and time. A row that is not `usable` counts as a hole."""
     series = _series(sheet, option.by)
@@ -83,7 +80,7 @@ def order_steps(
     return Steps(rows, times, behind, spacing, mean, series[rows], holes)
 
 
-def _series(sheet: Sheet, by: "FieldList") -> Indices:
+def _series(sheet: Sheet, by: FieldList) -> Indices:
     """The number of each row's series."""
     codes = np.zeros(len(sheet), np.int64)
     for name in (sheet.find("dataset.by", each) for each in listed(by)):
@@ -95,7 +92,7 @@ def _series(sheet: Sheet, by: "FieldList") -> Indices:
 
 
 def _spacing(
-    option: "SeriesOptions", distances: np.ndarray, has_dates: bool, fitted: State | None
+    option: SeriesOptions, distances: np.ndarray, has_dates: bool, fitted: State | None
 ) -> list[float]:
     """The shortest and the longest distance between two rows that is one step, and no hole."""
     if (given := option.max_step) is not None:
@@ -115,7 +112,7 @@ def _spacing(
 
 
 def _repeated_time(
-    sheet: Sheet, option: "SeriesOptions", first: int, second: int, count: int
+    sheet: Sheet, option: SeriesOptions, first: int, second: int, count: int
 ) -> ConfigError:
     time = " ".join(sheet.cell(name, first) for name in time_columns(sheet, option.time))
     return ConfigError(

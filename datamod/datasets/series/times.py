@@ -1,10 +1,10 @@
 """Each row's time: from one column, from a day and a clock, or from the order of the rows."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pyarrow as pa
 
+from datamod.config.schema.base import FieldList
+from datamod.config.schema.files.tables import SeriesOptions
 from datamod.datasets.column_names import listed
 from datamod.datasets.reader import Fitted
 from datamod.datasets.tables import Sheet
@@ -14,15 +14,11 @@ from datamod.datasets.tables.infer.numbers import mask
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 
-if TYPE_CHECKING:
-    from datamod.config.schema.base import FieldList
-    from datamod.config.schema.files.tables import SeriesOptions
-
 _KEY = "dataset.time"
 _DIGIT_FORMATS = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M"}  # by their length
 
 
-def time_columns(sheet: Sheet, wish: "FieldList") -> list[str]:
+def time_columns(sheet: Sheet, wish: FieldList) -> list[str]:
     """The columns that `dataset.time` names: one, a day and a clock, or none."""
     if wish == "none" and not sheet.get(wish):
         return []
@@ -42,7 +38,7 @@ def filled(sheet: Sheet, key: str, name: str, kind: ColumnKind | None = None) ->
 
 
 def read_times(
-    sheet: Sheet, option: "SeriesOptions", series: Indices, fitted: Fitted | None
+    sheet: Sheet, option: SeriesOptions, series: Indices, fitted: Fitted | None
 ) -> np.ndarray:
     """Each row's time, as a number or datetime64. Without a column, its place in its series."""
     names = time_columns(sheet, option.time)
@@ -93,7 +89,7 @@ def _clock(sheet: Sheet, name: str) -> np.ndarray:
     return times
 
 
-def require_plain_numbers(times: np.ndarray, option: "SeriesOptions") -> None:
+def require_plain_numbers(times: np.ndarray, option: SeriesOptions) -> None:
     """Refuses times such as 202412 and 202501, between which only numbers have a hole."""
     if times.dtype.kind != "i":
         return

@@ -5,9 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from os.path import commonprefix
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from datamod.config.schema.base import Location
+from datamod.config.schema.files.shards import ShardsOptions
 from datamod.config.urls import decoded, is_url, split_query
 from datamod.datasets.column_names import listed, parts_are_corrected, parts_of_files
 from datamod.datasets.remote.clients import StoredFile
@@ -19,9 +20,6 @@ from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables.io.partitions import partition_cells
 from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError
-
-if TYPE_CHECKING:
-    from datamod.config.schema.files.shards import ShardsOptions
 
 SHARD = "shard"  # the column of each row's file
 _UNREAD_CODECS = (".xz", ".lz4", ".lzma", ".br", ".zip")
@@ -63,7 +61,7 @@ class ShardFiles(NamedTuple):
         return any(is_url(file.url) for file in self.files)
 
 
-def find_shards(option: "ShardsOptions", storage: Storage, notes: list[str]) -> ShardFiles:
+def find_shards(option: ShardsOptions, storage: Storage, notes: list[str]) -> ShardFiles:
     """Lists the shards of `dataset.path`, and adds to `notes` what it leaves out."""
     paths = option.path if isinstance(option.path, Mapping) else {"": option.path}
     files, part_names, partitions, corrected = [], [], [], False

@@ -2,18 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from datamod.aliases import State
-from datamod.config.schema.files.shards import as_bytes
+from datamod.config.schema.files.shards import ShardsOptions, as_bytes
 from datamod.datasets.shards import blocks
 from datamod.datasets.shards.index import ShardIndex
 from datamod.errors import ConfigError
-
-if TYPE_CHECKING:
-    from datamod.config.schema.files.shards import ShardsOptions
 
 _POOL_BYTES = 256  # for each token of a pack, so that a block of text makes about 64 packs
 _SMALL_FILE = 16 << 20  # unpacked; on a disk, in data that fits the cache, it stays one block
@@ -24,7 +20,7 @@ def place(
     columns: Sequence[str],
     is_parsed: bool,
     is_table: bool,
-    option: "ShardsOptions",
+    option: ShardsOptions,
     saved: State | None,
 ) -> tuple[blocks.Placement, State]:
     """The placement for reading these columns, and the choices that decide the order of rows.

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from datamod.aliases import Cell
 from datamod.config.schema.files.tables import TabularOptions
+from datamod.config.schema.files.texts import TextOptions
 from datamod.datasets.cache import Build, Draft, Entry, cached, fill_in_order
 from datamod.datasets.column_names import Names, is_part_column, parts_are_corrected
 from datamod.datasets.column_use import ColumnUse
@@ -33,9 +34,6 @@ from datamod.indices import Indices
 from datamod.sources import ArrayDataset
 from datamod.sources.ragged import Ragged
 
-if TYPE_CHECKING:
-    from datamod.config.schema.files.texts import TextOptions
-
 LAYOUT = 3
 _NOT_FOR_READING = ("path", "cache", "fitted", "label", "categorical")
 
@@ -51,7 +49,7 @@ class CorpusReader(DatasetReader):
     learns_inputs = False
     settled = ("vocab_size",)
 
-    def __init__(self, option: "TextOptions", context: ReadContext) -> None:
+    def __init__(self, option: TextOptions, context: ReadContext) -> None:
         self._option, self._context, fitted = option, context, context.fitted or {}
         self._window = None if option.pack else option.window or fitted.get("window")
         self._field = "tokens" if self._window else "input_ids"

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import starmap
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from datamod.config.schema.files.texts import TextOptions
 from datamod.datasets.column_names import Names, listed
 from datamod.datasets.fields.tokens.ids import is_list
 from datamod.datasets.fields.tokens.ready import Tokens, contents, marks_in, sheet_tokens
@@ -29,9 +30,6 @@ from datamod.datasets.texts.reading import are_lines, filled_lines, wanted_lines
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 
-if TYPE_CHECKING:
-    from datamod.config.schema.files.texts import TextOptions
-
 
 class DocumentRun(NamedTuple):
     documents: pa.Array | Tokens  # texts, or ready ids
@@ -48,7 +46,7 @@ class Documents:
     def __init__(
         self,
         file_parts: dict[Path, str],
-        option: "TextOptions",
+        option: TextOptions,
         context: ReadContext,
         as_text: bool,
     ) -> None:

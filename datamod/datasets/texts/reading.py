@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamod.config.schema.base import Location
+from datamod.config.schema.files.texts import TextOptions
 from datamod.datasets.fields.tokens.tokenising import are_filled
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.stored_paths import stored_path
@@ -22,9 +22,6 @@ from datamod.datasets.tables.io.read import read_pages
 from datamod.datasets.tables.io.runs import line_runs
 from datamod.errors import ConfigError
 from datamod.indices import Indices
-
-if TYPE_CHECKING:
-    from datamod.config.schema.files.texts import TextOptions
 
 Lines = tuple[pa.Array, Indices, float]  # some lines, their numbers, and their bytes on the disk
 
@@ -43,7 +40,7 @@ def is_text_table(path: Path) -> bool:
     return is_table(path) and not is_workbook(path)
 
 
-def are_lines(files: list[Path], option: "TextOptions") -> bool:
+def are_lines(files: list[Path], option: TextOptions) -> bool:
     """Whether the files hold a text on each line, and are not tables."""
     return option.delimiter is None and all(map(_is_txt, files))
 
@@ -52,7 +49,7 @@ def _is_txt(path: Path) -> bool:
     return suffix(path) in (".txt", ".text")
 
 
-def read_texts(files: list[Path], option: "TextOptions", context: ReadContext) -> Sheet:
+def read_texts(files: list[Path], option: TextOptions, context: ReadContext) -> Sheet:
     """The files as a sheet. Files of lines give the columns `text` and `file`."""
     if not are_lines(files, option):
         return read_sheet(files, option, context)
@@ -61,7 +58,7 @@ def read_texts(files: list[Path], option: "TextOptions", context: ReadContext) -
     return Sheet(pages, option, context)
 
 
-def _lines(path: Path, option: "TextOptions") -> Page:
+def _lines(path: Path, option: TextOptions) -> Page:
     notes: list[str] = []
     runs = list(filled_lines(path, option, notes))
     texts = pa.chunked_array([lines for lines, _, _ in runs], pa.large_string())
@@ -72,7 +69,7 @@ def _lines(path: Path, option: "TextOptions") -> Page:
     return Page(path, ["text", "file"], [texts, names], rows, notes)
 
 
-def filled_lines(file: Path, option: "TextOptions", notes: list[str]) -> Iterator[Lines]:
+def filled_lines(file: Path, option: TextOptions, notes: list[str]) -> Iterator[Lines]:
     """As `wanted_lines`, without the blank ones."""
     blank = 0
     for lines, rows, progress in wanted_lines(file, option, notes):
@@ -83,7 +80,7 @@ def filled_lines(file: Path, option: "TextOptions", notes: list[str]) -> Iterato
         notes.append(f"{file.name}: left out {blank:,} blank lines.")
 
 
-def wanted_lines(file: Path, option: "TextOptions", notes: list[str]) -> Iterator[Lines]:
+def wanted_lines(file: Path, option: TextOptions, notes: list[str]) -> Iterator[Lines]:
     """Yields the lines that skip_rows and skip_footer leave, a few megabytes at a time."""
     held, before = pa.array([], pa.large_string()), 0
     for run in line_runs(file, option.encoding, notes):

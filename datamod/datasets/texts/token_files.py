@@ -3,11 +3,12 @@
 import glob
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch.utils.data import Dataset
 
+from datamod.config.schema.files.texts import TextOptions
 from datamod.datasets.arrays.files import open_npy
 from datamod.datasets.cache import arrays_of
 from datamod.datasets.column_names import parts_are_corrected, rows_by_part
@@ -27,16 +28,13 @@ from datamod.sources.mapped import Cast, WatchedFile, map_file
 from datamod.sources.ragged import row_number
 from datamod.system.progress import progress_bar
 
-if TYPE_CHECKING:
-    from datamod.config.schema.files.texts import TextOptions
-
 SUFFIXES = (".bin", ".npy")
 DEFAULT_WINDOW = 128
 _BLOCK = 1 << 22
 _MAX_FOUND_ID = 1 << 24  # far above any tokenizer's; two uint16 read as one uint32 pass it
 
 
-def token_files(option: "TextOptions") -> list[Path]:
+def token_files(option: TextOptions) -> list[Path]:
     """The .bin and .npy files that `dataset.path` names, or none if it names texts."""
     path = stored_path(option.path or "")
     if not path.is_dir():
@@ -85,7 +83,7 @@ class WindowReader(DatasetReader):
     column_names = ("start", "file")
     settled = ("vocab_size",)
 
-    def __init__(self, option: "TextOptions", context: ReadContext, files: list[Path]) -> None:
+    def __init__(self, option: TextOptions, context: ReadContext, files: list[Path]) -> None:
         self._option, fitted = option, context.fitted or {}
         self._window = window = option.window or fitted.get("window", DEFAULT_WINDOW)
         self._dtype = option.dtype or fitted.get("dtype")

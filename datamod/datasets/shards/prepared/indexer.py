@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from datamod.config.schema.files.shards import as_bytes
+from datamod.config.schema.files.shards import ShardsOptions, as_bytes
 from datamod.config.urls import is_url
 from datamod.datasets.cache import Draft, Entry, cached
 from datamod.datasets.column_names import folded
@@ -25,9 +25,6 @@ from datamod.datasets.shards.prepared.folder import IndexFolder, key_of
 from datamod.datasets.shards.prepared.scanning import Outlining, ScanJob, WantedColumns, WrongGuess
 from datamod.errors import show
 
-if TYPE_CHECKING:
-    from datamod.config.schema.files.shards import ShardsOptions
-
 VERSION = 3  # of the merged index
 _SPARE_BYTES = 4  # of ids, about the most for each byte of a file
 
@@ -37,7 +34,7 @@ class Indexer:
 
     def __init__(
         self,
-        option: "ShardsOptions",
+        option: ShardsOptions,
         shards: ShardFiles,
         storage: Storage,
         wanted: WantedColumns,

@@ -4,9 +4,10 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from datamod.config.schema.base import Location
+from datamod.config.schema.files.tables import TabularOptions
 from datamod.datasets.column_names import parts_are_corrected
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables.io import binary, content, files, workbooks
@@ -19,13 +20,10 @@ from datamod.datasets.tables.io.partitions import add_partition_columns
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError
 
-if TYPE_CHECKING:
-    from datamod.config.schema.files.tables import TabularOptions
-
 
 def read_sheet(
     path: Location | list[Path],
-    option: "TabularOptions",
+    option: TabularOptions,
     context: ReadContext | None = None,
     keeps_json: bool = False,
 ) -> Sheet:
@@ -59,7 +57,7 @@ def read_pages(found: list[Path], searched: Any, read: Callable[[Path], Page]) -
     return pages
 
 
-def read_page(path: Path, option: "TabularOptions", keeps_json: bool = False) -> Page:
+def read_page(path: Path, option: TabularOptions, keeps_json: bool = False) -> Page:
     """One file's columns, whatever its format."""
     data, suffix = content.read_bytes(path)
     if data.startswith(binary.STARTS) or suffix in files.BINARY_SUFFIXES:

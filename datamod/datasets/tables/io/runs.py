@@ -8,19 +8,17 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from datamod.config.schema.files.tables import TabularOptions
 from datamod.datasets.tables.io import binary, content, files
 from datamod.datasets.tables.io.json_records import read_json
 from datamod.datasets.tables.io.names import with_own_names
 from datamod.datasets.tables.io.page import Page, page_of
 from datamod.datasets.tables.io.read import read_page
 from datamod.errors import ConfigError
-
-if TYPE_CHECKING:
-    from datamod.config.schema.files.tables import TabularOptions
 
 RUN_BYTES = 1 << 21
 Parsed = TypeVar("Parsed")
@@ -53,7 +51,7 @@ def line_runs(path: Path, encoding: str | None, notes: list[str]) -> Iterator[Li
             yield run._replace(data=run.read(decode))
 
 
-def page_runs(path: Path, option: "TabularOptions") -> Iterator[tuple[Page, float]]:
+def page_runs(path: Path, option: TabularOptions) -> Iterator[tuple[Page, float]]:
     """Yields a table as pages, each with its bytes on the disk. CSV or a JSON array is one."""
     start, suffix = _start(path)
     size, is_packed = path.stat().st_size, suffix != path.suffix.lower()
@@ -66,7 +64,7 @@ def page_runs(path: Path, option: "TabularOptions") -> Iterator[tuple[Page, floa
         yield with_own_names(read_page(path, option)), size
 
 
-def _json_runs(path: Path, option: "TabularOptions") -> Iterator[tuple[Page, float]]:
+def _json_runs(path: Path, option: TabularOptions) -> Iterator[tuple[Page, float]]:
     notes: list[str] = []
     for run in line_runs(path, option.encoding, notes):
         own: list[str] = []

@@ -9,6 +9,7 @@ from datetime import datetime, time, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from datamod.config.schema.files.tables import TabularOptions
 from datamod.datasets.column_names import Names
 from datamod.datasets.sizes import require_memory
 from datamod.datasets.tables.io import content
@@ -19,7 +20,6 @@ from datamod.errors import ConfigError
 if TYPE_CHECKING:
     from python_calamine import CalamineSheet, CalamineWorkbook
 
-    from datamod.config.schema.files.tables import TabularOptions
 
 STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _CellRange = tuple[tuple[int, int], tuple[int, int]]  # its first and last cell's row and column
@@ -28,7 +28,7 @@ _UNCOMPUTED = re.compile(rb'<c (?![^<>]*t="str")[^<>]*><f\b[^<]*(?:</f>)?(?:<v ?
 _MERGED_ROWS = re.compile(rb'number-rows-spanned="(?!1")')
 
 
-def read_workbook(data: bytes, path: Path, option: "TabularOptions") -> Page:
+def read_workbook(data: bytes, path: Path, option: TabularOptions) -> Page:
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:

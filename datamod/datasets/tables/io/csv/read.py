@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from datamod.config.schema.files.tables import TabularOptions
 from datamod.datasets.tables.infer.numbers import TEXT, mask
 from datamod.datasets.tables.io.content import MAX_ROW_BYTES, check_row_lengths
 from datamod.datasets.tables.io.csv import layout
@@ -23,13 +23,10 @@ from datamod.datasets.tables.io.csv.quoting import is_quoted, quotes_pair_up
 from datamod.datasets.tables.io.page import Page, check_width
 from datamod.errors import ConfigError
 
-if TYPE_CHECKING:
-    from datamod.config.schema.files.tables import TabularOptions
-
 _REMARK = re.compile(r"#|```|\x1a|\(\d+ rows?( affected)?\)")
 
 
-def read_delimited(data: bytes, path: Path, suffix: str, option: "TabularOptions") -> Page:
+def read_delimited(data: bytes, path: Path, suffix: str, option: TabularOptions) -> Page:
     """The page of UTF-8 `data`. The layout is guessed where `option` does not give it."""
     check_row_lengths(data, path)
     with _long_cells():
@@ -48,7 +45,7 @@ def _long_cells() -> Iterator[None]:
 class _Reader:
     """One reading of a file. Arrow parses a regular file, and Python's `csv` any other."""
 
-    def __init__(self, data: bytes, path: Path, suffix: str, option: "TabularOptions") -> None:
+    def __init__(self, data: bytes, path: Path, suffix: str, option: TabularOptions) -> None:
         self.data, self.path, self.option = data, path, option
         self.notes: list[str] = []
         self.guesses_header = option.header is None and option.header_rows is None
