@@ -21,10 +21,11 @@ from datamod.errors import ConfigError
 # Says when it is inside the build, and goes on when its input is closed.
 BUILDER = """
 import sys
+import numpy as np
 from datamod.datasets.cache import cached
 
 def build(draft):
-    draft.array("bytes", (100_000,), "u1")[:] = 7
+    draft.save("bytes", np.full(100_000, 7, "u1"))
     print("building", flush=True)
     sys.stdin.read()
     return {}
@@ -203,17 +204,6 @@ def test_running_out_of_room_is_an_error_with_a_way_out(start):
     assert not stored("*.entry") + stored("*.draft")
 
 
-@pytest.mark.skipif(os.name != "posix", reason="needs st_blocks")
-@pytest.mark.parametrize("can_allocate", [True, False])
-def test_blocks_are_taken_before_they_are_mapped(monkeypatch, can_allocate):
-    def build(draft):
-        return {"blocks": os.stat(draft.array("a", (3_000_000,), "u1").filename).st_blocks}
-
-    if not can_allocate:
-        monkeypatch.delattr(os, "posix_fallocate", raising=False)
-    assert cached("test", "data", [], {}, build).meta["blocks"] * 512 >= 3_000_000
-
-
 @pytest.mark.slow
 def test_processes_build_once_and_share(start):
     first = start()
@@ -259,18 +249,17 @@ def test_builders_that_share_no_lock_leave_a_whole_entry(locks_that_do_not_hold,
         return cached("test", "data", ["data"], {}, build).arrays["a"].tolist() == [7] * 4
 
     def build(draft):
-        values = draft.array("a", (4,), "u1")
-        values[:2] = 7
+        draft.append("a", np.full(2, 7))
         with suppress(KeyboardInterrupt):
             assert sevens(build_meanwhile)
-        values[2:] = 7
+        draft.append("a", np.full(2, 7))
         return {}
 
     def build_meanwhile(draft):
-        values = draft.array("a", (4,), "u1")
+        draft.append("a", np.full(2, 7))
         if not other_finishes:
             raise KeyboardInterrupt
-        values[:] = 7
+        draft.append("a", np.full(2, 7))
         return {}
 
     assert sevens(build) and sevens(None) and not stored("*.draft")
@@ -288,7 +277,7 @@ def test_another_machines_draft_is_swept_only_when_it_is_old():
 
 def test_a_build_that_another_machine_clears_says_so(locks_that_do_not_hold):
     def build(draft):
-        draft.array("a", (4,), "u1")
+        draft.save("a", np.zeros(4))
         main(["clear"])
         return {}
 

@@ -69,6 +69,7 @@ def _reading(what: object, way_out: str = _SAVE_AGAIN) -> Iterator[None]:
 
 
 def open_npy(path: Path) -> np.ndarray:
+    """The array of a .npy file, memory-mapped. Pickled objects and a wrong size are refused."""
     with _reading(path), path.open("rb") as file:
         dtype, shape, order = _npy_header(file, path.stat().st_size, path)
         return map_file(path, dtype, shape, file.tell(), order)

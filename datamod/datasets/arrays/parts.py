@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from datamod.config.schema.base import Location
 from datamod.config.schema.files.arrays import ArraysOptions
 from datamod.datasets.arrays.files import SUFFIXES, Openers, open_arrays
 from datamod.datasets.arrays.hdf5 import HDF5_SUFFIXES, Chunked
@@ -54,11 +55,12 @@ def read_parts(
     return _by_part(arrays), [name for name in openers if name not in arrays]
 
 
-def array_files(path: Any) -> list[Path]:
+def array_files(path: Location | Mapping[str, Location] | None) -> list[Path]:
+    """The files that `dataset.path` names."""
     return [file for file, _, _ in _files(path)]
 
 
-def _files(path: Any) -> Iterator[tuple[Path, str, bool]]:
+def _files(path: Location | Mapping[str, Location] | None) -> Iterator[tuple[Path, str, bool]]:
     """Each file, its name, and whether that name goes before the keys that the file has."""
     places = path.items() if isinstance(path, Mapping) else [("", path)]
     for name, given in places:

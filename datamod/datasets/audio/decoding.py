@@ -63,6 +63,7 @@ class Sound(NamedTuple):
 
 
 def require_libraries() -> None:
+    """Names the extra to install if soundfile or soxr is missing."""
     import_extra("soundfile", _WISH)
     import_extra("soxr", _WISH)
 

@@ -41,6 +41,8 @@ class Times(NamedTuple):
 
 @dataclass
 class ClipTimes:
+    """A manifest's columns of times."""
+
     way_out: str  # how to read the files whole, for messages
     start: Times | None = None
     end: Times | None = None

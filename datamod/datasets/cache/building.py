@@ -70,27 +70,12 @@ def cached(
         nbytes: about the room that it needs.
         is_optional: whether errors may offer dataset.cache=false as a way out.
     """
-    try:
-        return _entry(kind, label, files, settings, build, nbytes)
-    except _NoCache as error:
-        last_resort = " Or use dataset.cache=false." if is_optional else ""
-        raise ConfigError(f"{error}{last_resort}") from None
-
-
-def _entry(
-    kind: str,
-    label: str | os.PathLike[str],
-    files: Files,
-    settings: Mapping[str, object],
-    build: Build,
-    nbytes: int,
-) -> Entry:
     stamp, changed_ns = _stamp(files)
     key = json.dumps([VERSION, kind, stamp, dict(settings)], sort_keys=True)
     place = Place(hashlib.sha256(key.encode()).hexdigest()[:ID_LENGTH])
     if entry := open_entry(place.entry):
         return entry
-    with ExitStack() as stack:
+    with _offering_no_cache(is_optional), ExitStack() as stack:
         with _refusing(label):
             _take_lock(place, label)
             stack.callback(place.lock.release)
@@ -121,6 +106,15 @@ def _entry(
                 ) from None
             raise
         return _publish(folder, place, label)
+
+
+@contextmanager
+def _offering_no_cache(is_optional: bool) -> Iterator[None]:
+    try:
+        yield
+    except _NoCache as error:
+        last_resort = " Or use dataset.cache=false." if is_optional else ""
+        raise ConfigError(f"{error}{last_resort}") from None
 
 
 def arrays_of(

@@ -1,6 +1,5 @@
 """The stored form of an entry: a raw file for each array, and a manifest that describes them."""
 
-import errno
 import hashlib
 import json
 import math
@@ -11,10 +10,9 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 VERSION = 1
 MANIFEST = "entry.json"
@@ -37,7 +35,6 @@ class Draft:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._arrays: dict[str, dict[str, Any]] = {}
-        self._maps: list[np.memmap] = []
         self._files: list[str] = []
 
     def file(self, name: str) -> Path:
@@ -48,21 +45,15 @@ class Draft:
         self._files.append(name)
         return path
 
-    def array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-        """A writable memory map, filled with zeros."""
-        path, nbytes = self._add(name, shape, dtype), math.prod(shape) * np.dtype(dtype).itemsize
-        with path.open("wb") as file:
-            _reserve(file, nbytes)
-        if not nbytes:
-            return np.empty(shape, dtype)
-        self._maps.append(np.memmap(path, dtype, "r+", shape=tuple(shape)))
-        return self._maps[-1]
-
     def save(self, name: str, array: np.ndarray) -> None:
         """Adds a whole array."""
+        dtype, file = array.dtype, f"{len(self._arrays)}.bin"
+        if name in self._arrays or dtype.kind in "OVT":
+            raise ValueError(f"Cannot cache {name!r} of {dtype}: it needs a new name and numbers.")
+        self._arrays[name] = {"file": file, "shape": list(array.shape), "dtype": dtype.str}
         # Not tofile(), whose errors do not say that the disk is full.
         content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        self._add(name, array.shape, array.dtype).write_bytes(content.data)
+        (self.folder / file).write_bytes(content.data)
 
     def append(self, name: str, rows: np.ndarray) -> None:
         """Adds rows to an array whose length is not known in advance."""
@@ -76,21 +67,8 @@ class Draft:
         with (self.folder / array["file"]).open("ab") as file:
             file.write(rows.tobytes())
 
-    def _add(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Path:
-        if name in self._arrays or np.dtype(dtype).kind in "OVT":
-            raise ValueError(f"Cannot cache {name!r} of {dtype}: it needs a new name and numbers.")
-        file = f"{len(self._arrays)}.bin"
-        self._arrays[name] = {
-            "file": file,
-            "shape": [*map(int, shape)],
-            "dtype": np.dtype(dtype).str,
-        }
-        return self.folder / file
-
     def seal(self, kind: str, source: str, meta: dict[str, Any]) -> None:
         """Flushes the files to the disk, and then writes the manifest that makes them an entry."""
-        while self._maps:
-            self._maps.pop().flush()
         for array in self._arrays.values():
             path = self.folder / array["file"]
             crc = _settle(path)
@@ -179,19 +157,6 @@ def _settle(path: Path) -> int:
     written = int(time.time()) - 4
     os.utime(path, (written, written))
     return _crc(path)
-
-
-def _reserve(file: BinaryIO, nbytes: int) -> None:
-    """Allocates a file's blocks now, as writing to a map's hole on a full disk is a bus error."""
-    if nbytes and hasattr(os, "posix_fallocate"):
-        try:
-            os.posix_fallocate(file.fileno(), 0, nbytes)
-            return
-        except OSError as error:
-            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
-                raise
-    for start in range(0, nbytes, _BLOCK):
-        file.write(bytes(min(_BLOCK, nbytes - start)))
 
 
 def _crc(path: Path) -> int:

@@ -78,6 +78,7 @@ def _usual_range(least: float, most: float, is_float: bool) -> ValueRange:
 
 
 def is_deep_grey(image: Image.Image) -> bool:
+    """Whether it is grey with more than 8 bits."""
     return image.mode[0] in "IF"
 
 

@@ -49,6 +49,7 @@ ANY_MEDIUM = Medium("files", "column", SUFFIXES | CLIPS.suffixes | _ARRAYS, froz
 
 @cache
 def readable_formats() -> tuple[str, ...]:
+    """The names of the raster formats that this Pillow can open."""
     Image.init()
     return tuple(name for name in _RASTER.split() if name in Image.OPEN)
 

@@ -38,6 +38,7 @@ def _content(path: str) -> bytes:
 
 
 def may_be_turned(raw: bytes) -> bool:
+    """Whether the JPEG has metadata that could give an orientation."""
     return b"Exif\0\0" in raw or b"tiff:Orientation" in raw
 
 

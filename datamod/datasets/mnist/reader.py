@@ -66,6 +66,8 @@ EDITIONS = {
 
 
 class MnistReader(DatasetReader):
+    """Reads either edition, and downloads it if need be. Its published test rows stay apart."""
+
     size: int
     uses_cache = True
     guesses_classes = False

@@ -45,6 +45,8 @@ Listing = dict[str, StoredFile | None]
 
 
 class Client(Protocol):
+    """Single attempts at requests to one store. `Storage` adds the retries and messages."""
+
     def stat(self, url: str) -> StoredFile | None:
         """The file, or None for a folder. Raises FileNotFoundError."""
 

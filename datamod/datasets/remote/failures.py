@@ -20,6 +20,7 @@ class RequestFailure(NamedTuple):
 
 
 def failure_of(error: Exception, url: str) -> RequestFailure:
+    """What a client's error for `url` means."""
     is_absent = isinstance(error, FileNotFoundError)
     text = "it is missing (404)" if is_absent and is_web(url) else str(error)
     reply = getattr(error, "response", error)

@@ -33,7 +33,7 @@ class _ChangedMeanwhile(Exception):
     """The files' versions after a download are not those from before it."""
 
 
-def with_local_files(option: T, corrected: list[str] | None = None) -> T:
+def with_local_files(option: T, corrected: list[str]) -> T:
     """The dataset's option, with a copy in place of each URL.
 
     `corrected` receives the URLs of which release 0.1 read other files.

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import DTypeLike
 
 from datamod.aliases import Cell, State
 from datamod.datasets.cache import Draft, Entry, arrays_of, cached
@@ -243,10 +242,6 @@ class _InMemory(Draft):
 
     def __init__(self) -> None:
         self._pieces: dict[str, list[np.ndarray]] = {}
-
-    def array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-        self.save(name, array := np.zeros(shape, dtype))
-        return array
 
     def save(self, name: str, array: np.ndarray) -> None:
         self._pieces[name] = [array]

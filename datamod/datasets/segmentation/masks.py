@@ -29,6 +29,7 @@ def spelled(value: int) -> str:
 
 
 def is_colour(value: int) -> bool:
+    """Whether a `stored_value` is a colour, and not a number or a grey."""
     return _COLOUR <= value < 2 * _COLOUR
 
 

@@ -6,6 +6,7 @@ A column gets the same Arrow type in every block, whatever that block holds.
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,12 +14,14 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
 from datamod.aliases import Cell
+from datamod.datasets.cache import Draft
 from datamod.datasets.shards.formats.base import CellColumn, CellKind
 from datamod.datasets.shards.index import ShardIndex
-from datamod.datasets.shards.keys import as_text, hash_texts
+from datamod.datasets.shards.keys import as_text, by_hash, hash_texts
 from datamod.datasets.tables.infer.arrow_types import plain, without_extension
 from datamod.datasets.tables.io.sheet import Sheet, class_field
 from datamod.errors import ConfigError
+from datamod.indices import RowSet
 from datamod.randomness.permutations import random_bits
 
 RowHashes = Callable[[int, int], np.ndarray]  # of the rows from one number to another
@@ -38,6 +41,15 @@ def from_texts(texts: pa.Array, kind: CellKind) -> pa.Array:
     with suppress(pa.ArrowInvalid):
         return texts.cast(_TYPES[kind])
     return texts
+
+
+def indexed_values(index: ShardIndex, name: str, start: int, stop: int) -> pa.Array:
+    """Some rows of a column that the index keeps, with class numbers as their names."""
+    values = from_texts(index.texts(name, start, stop), index.layout.kinds[name])
+    if not (classes := index.meta["classes"].get(name)):
+        return values
+    codes = values.fill_null(-1).to_numpy()
+    return pa.array(classes).take(pa.array(codes, mask=codes < 0))
 
 
 def from_cells(cells: CellColumn, kind: CellKind) -> pa.Array | pa.ChunkedArray:
@@ -96,16 +108,28 @@ def value_hashes(
     return hashes
 
 
-def place_hashes(index: ShardIndex, by_file: bool) -> RowHashes:
-    """Hashes of each row's file name and, unless `by_file`, of its number in that file.
+def split_by_place(
+    index: ShardIndex, rows: RowSet, by: str | None, shares: Mapping[str, float], seed: int
+) -> Mapping[str, RowSet]:
+    """The splits by a hash of each row's file name, and of its number there unless `by` is set.
 
-    The folder is left out, as its spelling depends on which other files there are.
+    The folder is left out, as its spelling depends on which other files there are. The result is
+    stored with the index.
     """
-    names = [name.rpartition("/")[2] for name in index.shards.names]
-    of_files = hash_texts(pa.array(names, pa.large_string()))
 
-    def hashes(start: int, stop: int) -> np.ndarray:
-        shards = index.shard_of(rows := np.arange(start, stop))
-        return of_files[shards] + (0 if by_file else random_bits(0, rows - index.starts[shards]))
+    def build(draft: Draft) -> dict[str, object]:
+        names = [name.rpartition("/")[2] for name in index.shards.names]
+        of_files = hash_texts(pa.array(names, _TEXT))
 
-    return hashes
+        def hashes(start: int, stop: int) -> np.ndarray:
+            shards = index.shard_of(numbers := np.arange(start, stop))
+            return of_files[shards] + (0 if by else random_bits(0, numbers - index.starts[shards]))
+
+        parts: dict[str, Any] = by_hash(rows, hashes, shares, seed)
+        for part, own in parts.items():
+            draft.save(part, own.bits)
+        return {}
+
+    settings = {"rows": rows.digest, "by": by, "shares": dict(shares), "seed": seed}
+    found = index.remember("split", settings, build).arrays.items()
+    return {part: RowSet(rows.start, rows.stop, np.asarray(bits)) for part, bits in found}

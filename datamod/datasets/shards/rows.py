@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from datamod.aliases import Cell, State
 from datamod.config.schema.files.packing import PackingOptions
-from datamod.datasets.cache import Build, Draft, Entry
+from datamod.datasets.cache import Build, Entry
 from datamod.datasets.column_names import listed
 from datamod.datasets.fields.traits import HasTokens
 from datamod.datasets.reader import DatasetReader, FieldSpec, ReadContext, RowPlace
@@ -40,8 +40,9 @@ from datamod.datasets.shards import blocks
 from datamod.datasets.shards.columns import (
     from_cells,
     from_texts,
-    place_hashes,
+    indexed_values,
     sheet_of,
+    split_by_place,
     value_hashes,
 )
 from datamod.datasets.shards.fetch.block_cache import BlockCache
@@ -56,7 +57,7 @@ from datamod.datasets.shards.packs import Packer, pack_shards
 from datamod.datasets.shards.parts import part_column, parts_by_column, parts_by_file
 from datamod.datasets.shards.placing import place
 from datamod.datasets.shards.prepared.indexer import Indexer
-from datamod.datasets.shards.prepared.outlines import Outliner, spare_blocks
+from datamod.datasets.shards.prepared.outlines import Outliner, cache_spare_ids
 from datamod.datasets.shards.prepared.packing import PackRules
 from datamod.datasets.shards.prepared.pilot import Foreseen, first_index
 from datamod.datasets.shards.prepared.scanning import WantedColumns, outlines_in
@@ -276,28 +277,20 @@ class ShardRows(Rows):
     def column(self, key: str, name: str) -> np.ndarray:
         require_memory(64 * self.size, f"{key}={name}", "For a split, use split=hash.")
         index, name = self._having(key, name)
-        cells = self._cells(index, name, 0, self.size)
+        cells = indexed_values(index, name, 0, self.size)
         return without_spaces(self, cells).to_numpy(zero_copy_only=False)
 
     def stretches(self, key: str, name: str) -> Callable[[int, int], np.ndarray]:
         """Gives the column's values from one row to another, as fields read them."""
         index, name = self._having(key, name)
-        cells = partial(self._cells, index, name)
+        cells = partial(indexed_values, index, name)
         if name in index.meta["classes"]:
             return lambda start, stop: cells(start, stop).to_numpy(zero_copy_only=False)
         return typed_stretches(name, cells, self.size, self.where)
 
-    def _cells(self, index: ShardIndex, name: str, start: int, stop: int) -> pa.Array:
-        """Some rows of an indexed column, with class numbers as their names."""
-        values = from_texts(index.texts(name, start, stop), index.layout.kinds[name])
-        if not (classes := index.meta["classes"].get(name)):
-            return values
-        codes = values.fill_null(-1).to_numpy()
-        return pa.array(classes).take(pa.array(codes, mask=codes < 0))
-
     def hash_split(
         self, rows: RowSet, by: str | None, shares: Mapping[str, float], seed: int
-    ) -> Parts:
+    ) -> Mapping[str, Indices | RowSet]:
         """The splits by the hash of the column `by`, or else of the file's name and row number."""
         if by is not None:
             index, by = self._having("split.by", by)
@@ -305,18 +298,7 @@ class ShardRows(Rows):
                 tidy = partial(without_spaces, self)
                 hashes = value_hashes(index, "split.by", by, self.unused, tidy)
                 return by_hash(rows, hashes, shares, seed)
-
-        def build(draft: Draft) -> dict[str, object]:
-            hashes = place_hashes(self.index, by_file=by is not None)
-            parts: dict[str, Any] = by_hash(rows, hashes, shares, seed)
-            for part, own in parts.items():
-                draft.save(part, own.bits)
-            return {}
-
-        settings = {"rows": rows.digest, "by": by, "shares": dict(shares), "seed": seed}
-        found = self.remember("split", settings, build).arrays.items()
-        sets: Any = {part: RowSet(rows.start, rows.stop, np.asarray(bits)) for part, bits in found}
-        return sets
+        return split_by_place(self.index, rows, by, shares, seed)
 
     def readable(self, row: int) -> dict[str, str]:
         cells = {n: str(self.index.texts(n, row, row + 1)[0]) for n in self.index.meta["columns"]}
@@ -333,10 +315,8 @@ class ShardRows(Rows):
         index, store, places = self.index, self._reader.cell_store, []
         for row in rows.tolist():
             shard = int(index.shard_of(row))
-            place = {
-                "file": index.shards.names[shard],
-                "file_row": row - index.starts.item(shard) + 1,
-            }
+            number = row - index.starts.item(shard) + 1
+            place = {"file": index.shards.names[shard], "file_row": number}
             if index.shards.format == "tar" and not index.lacking(["key"]):
                 place["key"] = str(index.texts("key", row, row + 1)[0])
             elif store.cache is None and (key := store.key(row)):
@@ -409,17 +389,8 @@ class ShardRows(Rows):
         """Caches the blocks that counting has tokenised, so that the first epoch need not."""
         if not (spare := outliner.spare) or not spare.is_dir():
             return
-        left = {path.name.partition("-")[0] for path in spare.glob("*")}
-        if left and self._sole is not None and self._sole[0] is parser:
-            store, starts = self._reader.store, self.index.starts
-            firsts = store.blocks.bounds.searchsorted(starts).tolist()
-            for shard, job in enumerate(self._indexer.jobs(outliner)):
-                if job.key in left:
-                    own = store.blocks.bounds[firsts[shard] : firsts[shard + 1] + 1] - starts[shard]
-                    outlines = outlines_in(self.index.folder.result(job))
-                    values = spare_blocks(spare, job.key, outlines, own.tolist(), *self._sole)
-                    for block, each in enumerate(values, firsts[shard]):
-                        store.keep(block, each)
+        if self._sole is not None and self._sole[0] is parser:
+            cache_spare_ids(spare, self._indexer.jobs(outliner), self._reader.store, *self._sole)
         shutil.rmtree(spare, ignore_errors=True)
 
     def _parse(self, parser: Parser, cells: Cells, first: int) -> Entry:

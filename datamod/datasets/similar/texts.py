@@ -39,6 +39,7 @@ def word_runs(cells: Iterable[Cell]) -> Ragged:
 
 
 def joined(pieces: Iterable[Ragged]) -> Ragged:
+    """The rows of all pieces, end to end."""
     values, lengths = zip(*((each.values, each.lengths) for each in pieces))
     return Ragged.from_flat(np.concatenate(values), np.concatenate(lengths))
 

@@ -48,6 +48,7 @@ def token_header(path: Path) -> TokenHeader | None:
 
 
 def index_beside(path: Path) -> Path | None:
+    """The .idx file that Megatron or fairseq writes beside a .bin file, if there is one."""
     index = path.with_suffix(".idx")
     return index if path.suffix.lower() == ".bin" and index.is_file() else None
 

@@ -133,6 +133,7 @@ def unpacked(storage: Storage, file: StoredFile, ahead: int = READ_AT_ONCE) -> I
 
 
 def damaged(url: str, cause: str) -> ConfigError:
+    """The error for a shard that cannot be read to its end."""
     return ConfigError(
         f"{url} is damaged or cut short: {cause.strip().rstrip('.')}.\n"
         "Copy or write it again, or leave it out of dataset.path."

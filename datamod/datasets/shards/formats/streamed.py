@@ -31,7 +31,7 @@ _BYTES_AT_ONCE, _FIRST_BYTES = 4 << 20, 16 << 10
 
 
 def scan(
-    name: str, storage: Storage, file: StoredFile, wanted: Wanted, parsing: Parsing | None = None
+    name: str, storage: Storage, file: StoredFile, wanted: Wanted, parsing: Parsing | None
 ) -> Scanned:
     """Reads a file of the format `name` once, in bounded memory."""
     reading, survey = STREAMED[name], _Survey(name, file.url, wanted)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -135,7 +134,7 @@ class Indexer:
         return cached("blocks", self.folder.label, [], settings, lambda draft: {}).folder or Path()
 
     def _merged(self, key: str, jobs: Callable[[], list[ScanJob]]) -> ShardIndex:
-        def build(draft: Draft) -> dict[str, Any]:
+        def build(draft: Draft) -> dict[str, object]:
             writer, every = IndexWriter(draft), jobs()
             for job, result in zip(every, self.scans("Indexing", every)):
                 writer.add(job.file, result)

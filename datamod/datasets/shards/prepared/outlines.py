@@ -20,11 +20,12 @@ from datamod.datasets.cache import Entry
 from datamod.datasets.rows.base import Encoder, Parser
 from datamod.datasets.samples import SampleColumn
 from datamod.datasets.shards.columns import from_cells, sheet_of
+from datamod.datasets.shards.fetch.store import ShardStore
 from datamod.datasets.shards.formats.base import Cells
 from datamod.datasets.shards.formats.streamed import place
 from datamod.datasets.shards.index import ShardIndex
 from datamod.datasets.shards.prepared.folder import key_of
-from datamod.datasets.shards.prepared.scanning import ScanJob
+from datamod.datasets.shards.prepared.scanning import ScanJob, outlines_in
 from datamod.system.atomic_write import replacing
 
 _KEPT = ("lengths", "breaks", "untrained", "reasons")
@@ -34,11 +35,11 @@ class Outliner:
     """Tokenises a field's cells in any process, and reduces the result to an outline.
 
     `stored` are the names of the field's columns in the index. If the folder `spare` exists on that
-    machine, the ids of plain texts are left there, to be cached by `spare_blocks`.
+    machine, the ids of plain texts are left there, to be cached by `cache_spare_ids`.
     """
 
     def __init__(
-        self, parser: Parser, stored: list[str], index: ShardIndex, spare: Path | None = None
+        self, parser: Parser, stored: list[str], index: ShardIndex, spare: Path | None
     ) -> None:
         self.stored, self.spare, self._parser = stored, spare, _without_rows(parser)
         self.from_paths = [name for name in stored if name in index.layout.partitions]
@@ -71,7 +72,22 @@ class Outliner:
         return Entry(arrays, parsed.meta | {"rows": count})
 
 
-def spare_blocks(
+def cache_spare_ids(
+    spare: Path, jobs: list[ScanJob], store: ShardStore, parser: Encoder, state: State
+) -> None:
+    """Caches the blocks whose ids the scans have left in `spare`, to save tokenising them again."""
+    left, starts = {path.name.partition("-")[0] for path in spare.glob("*")}, store.index.starts
+    firsts = store.blocks.bounds.searchsorted(starts).tolist()
+    for shard, job in enumerate(jobs):
+        if job.key in left:
+            own = store.blocks.bounds[firsts[shard] : firsts[shard + 1] + 1] - starts[shard]
+            outlines = outlines_in(store.index.folder.result(job))
+            values = _spare_blocks(spare, job.key, outlines, own.tolist(), parser, state)
+            for block, each in enumerate(values, firsts[shard]):
+                store.keep(block, each)
+
+
+def _spare_blocks(
     spare: Path, key: str, outlines: list[Entry], bounds: list[int], parser: Encoder, state: State
 ) -> Iterator[Mapping[str, SampleColumn]]:
     """The values of one file's blocks, for as long as its job has left their ids in `spare`."""

@@ -58,6 +58,7 @@ def mask(flags: pa.Array) -> np.ndarray:
 
 
 def matches(texts: pa.Array, pattern: str) -> np.ndarray:
+    """Whether each text matches the pattern as a whole."""
     return mask(pc.match_substring_regex(texts, f"^(?:{pattern})$"))
 
 

@@ -105,6 +105,7 @@ def _measure(path: Path) -> None:
 
 
 def check_unpacked_size(size: int, packed: int, path: Path) -> None:
+    """Refuses a file whose `packed` bytes unpack to an implausible `size`."""
     limit = min(MAX_UNPACKED, max(_ANY_RATIO, MAX_RATIO * packed))
     if size > limit:
         raise ConfigError(

@@ -14,6 +14,7 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def partition_names(files: list[Path], root: Path) -> list[str]:
+    """The columns that the files' folders below `root` give."""
     names = (name for file in files for name in partition_cells(file.relative_to(root)))
     return list(dict.fromkeys(names))
 

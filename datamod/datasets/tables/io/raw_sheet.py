@@ -19,6 +19,8 @@ from datamod.datasets.tables.io.origins import Origins, short_names
 from datamod.datasets.tables.io.page import Page
 from datamod.errors import ConfigError
 
+_MOST_NOTES = 20
+
 
 class RawSheet(Names):
     """The columns of several files, end to end. `Sheet` adds the reading of text as values."""
@@ -160,10 +162,10 @@ class RawSheet(Names):
                 self.corrected = True
 
 
-def abridged(notes: list[str], limit: int = 20) -> list[str]:
+def abridged(notes: list[str]) -> list[str]:
     """The first notes, and a count of the rest."""
-    more = len(notes) - limit
-    return [*notes[:limit], f"{more:,} more such notes are not shown."] if more > 0 else notes
+    more = len(notes) - _MOST_NOTES
+    return [*notes[:_MOST_NOTES], f"{more:,} more such notes are not shown."] if more > 0 else notes
 
 
 def _is_utf8(raw: bytes) -> bool:

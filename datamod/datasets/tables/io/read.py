@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from datamod.config.schema.base import Location
 from datamod.config.schema.files.tables import TabularOptions
@@ -46,7 +45,9 @@ def read_sheet(
     return Sheet(pages, option, context or ReadContext())
 
 
-def read_pages(found: list[Path], searched: Any, read: Callable[[Path], Page]) -> list[Page]:
+def read_pages(
+    found: list[Path], searched: Location | None, read: Callable[[Path], Page]
+) -> list[Page]:
     """The pages that have rows, from train to test. `searched` is the path that led to them."""
     notes: list[str] = []
     pages = [replace(read(file), part=part) for file, part in sort_into_parts(found, notes).items()]

@@ -11,6 +11,8 @@ _MAX_WORDS = 50  # that are offered as dataset.missing
 
 
 class Stray(NamedTuple):
+    """The words in one column of numbers or dates."""
+
     column: str
     first: str  # a sentence on the first of them
     words: list[str]
