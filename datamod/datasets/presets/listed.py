@@ -19,7 +19,7 @@ from datamod.datasets.reader import Fitted
 from datamod.datasets.rows.folder import FolderRows
 from datamod.datasets.stored_paths import stored_path
 from datamod.datasets.tables import is_table
-from datamod.datasets.tables.io.names import UNNAMED
+from datamod.datasets.tables.io.page import UNNAMED
 from datamod.errors import ConfigError, abbreviate
 from datamod.sources import PackedList
 

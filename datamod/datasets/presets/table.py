@@ -12,7 +12,7 @@ from datamod.datasets.composed import ComposedReader
 from datamod.datasets.presets.labels import proposed_label
 from datamod.datasets.reader import ReadContext
 from datamod.datasets.rows.table import FrameRows, TableRows
-from datamod.datasets.tables.io.names import UNNAMED
+from datamod.datasets.tables.io.page import UNNAMED
 from datamod.datasets.tables.io.sheet import DECLARING, Sheet
 from datamod.datasets.tables.io.stray_words import StrayWords
 from datamod.datasets.tables.select import ID_NAME, is_id, is_index

@@ -19,8 +19,8 @@ from datamod.datasets.tables import Sheet, features, read_sheet, table_files
 from datamod.datasets.tables.features import Parsed
 from datamod.datasets.tables.infer.columns import kind_of
 from datamod.datasets.tables.io.frames import frame_page
-from datamod.datasets.tables.io.names import UNNAMED
 from datamod.datasets.tables.io.origins import sort_into_parts
+from datamod.datasets.tables.io.page import UNNAMED
 from datamod.datasets.tables.several_labels import require_float32_labels
 from datamod.epoch.margins import Timeline
 from datamod.epoch.splits import Parts

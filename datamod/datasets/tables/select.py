@@ -22,8 +22,8 @@ from datamod.datasets.tables.infer.columns import (
     near_duplicates,
 )
 from datamod.datasets.tables.infer.numbers import TEXT, mask
-from datamod.datasets.tables.io.names import UNNAMED
 from datamod.datasets.tables.io.overrides import list_override
+from datamod.datasets.tables.io.page import UNNAMED
 from datamod.datasets.tables.io.raw_sheet import abridged
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.datasets.tables.io.stray_words import Stray, StrayWords

@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from datamod.datasets.tables.io.json_records import from_records
-from datamod.datasets.tables.io.names import with_own_names
-from datamod.datasets.tables.io.page import Page, page_of
+from datamod.datasets.tables.io.page import Page, page_of, with_own_names
 from datamod.errors import ConfigError
 
 _NAME = Path("the table")

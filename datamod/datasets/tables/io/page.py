@@ -1,6 +1,8 @@
 """One file's columns, before they are joined with the other files'."""
 
 import json
+import re
+import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,12 +10,15 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from datamod.aliases import Cell
-from datamod.datasets.tables.infer.arrow_types import without_extension
+from datamod.datasets.tables.infer.arrow_types import plain, without_extension
+from datamod.datasets.tables.infer.columns import kind_of
 from datamod.errors import ConfigError
 
 MAX_COLUMNS = 100_000
+UNNAMED = "unnamed_"  # and its position: the name of a column without one
 
 
 @dataclass
@@ -45,6 +50,34 @@ def page_of(path: Path, table: pa.Table, rows: np.ndarray, is_sparse: bool) -> P
     check_width(table.num_columns, path)
     page = Page(path, table.column_names, table.columns, rows, is_sparse=is_sparse)
     return replace(page, class_names=class_names, tag_names=tag_names)
+
+
+def with_own_names(page: Page) -> Page:
+    """The page with tidy, distinct column names, less its copied and blank unnamed columns."""
+    columns: dict[str, pa.ChunkedArray] = {}
+    written = set(page.names)
+    for place, (name, column) in enumerate(zip(page.names, page.columns)):
+        name = " ".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").split())
+        if re.fullmatch(r"|Unnamed: \d+|__index_level_\d+__", name):
+            if _is_blank(plain(column)):
+                continue
+            name = f"{UNNAMED}{place}"
+        if name in columns:
+            if column.equals(columns[name]):
+                page.notes.append(f"{page.path.name}: left out a copy of the column {name}.")
+                continue
+            first, name = name, f"{name}_{place}"
+            while name in columns or name in written:
+                name += "_"
+            page.notes.append(f"{page.path.name}: a further column {first} is called {name}.")
+        columns[name] = column
+    page.names, page.columns = list(columns), list(columns.values())
+    return page
+
+
+def _is_blank(column: pa.ChunkedArray) -> bool:
+    is_text = kind_of(column) == "categorical"
+    return is_text and not pc.any(pc.match_substring_regex(column, r"\S")).as_py()
 
 
 def hub_features(schema: pa.Schema) -> dict[str, Any]:

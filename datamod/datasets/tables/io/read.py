@@ -12,9 +12,8 @@ from datamod.datasets.reader import ReadContext
 from datamod.datasets.tables.io import binary, content, files, workbooks
 from datamod.datasets.tables.io.csv.read import read_delimited
 from datamod.datasets.tables.io.json_records import read_json
-from datamod.datasets.tables.io.names import with_own_names
 from datamod.datasets.tables.io.origins import short_names, sort_into_parts
-from datamod.datasets.tables.io.page import Page
+from datamod.datasets.tables.io.page import Page, with_own_names
 from datamod.datasets.tables.io.partitions import add_partition_columns
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError

@@ -15,8 +15,7 @@ import numpy as np
 from datamod.config.schema.files.tables import TabularOptions
 from datamod.datasets.tables.io import binary, content, files
 from datamod.datasets.tables.io.json_records import read_json
-from datamod.datasets.tables.io.names import with_own_names
-from datamod.datasets.tables.io.page import Page, page_of
+from datamod.datasets.tables.io.page import Page, page_of, with_own_names
 from datamod.datasets.tables.io.read import read_page
 from datamod.errors import ConfigError
 
