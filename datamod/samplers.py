@@ -398,20 +398,19 @@ def check_weights(weights: ArrayLike | torch.Tensor, name: str = "weights") -> F
     return values
 
 
-def as_array_sampler(sampler: Any, seeded: bool = True) -> ArraySampler | None:
+def as_array_sampler(sampler: object, seeded: bool = True) -> ArraySampler | None:
     """`sampler` if it is ours, our twin if it is torch's, and None if its iteration is custom."""
-    kind = type(sampler)
     if isinstance(sampler, ArraySampler):
-        return sampler if kind.__iter__ is ArraySampler.__iter__ else None
-    if kind is data.SequentialSampler:
+        return sampler if type(sampler).__iter__ is ArraySampler.__iter__ else None
+    if type(sampler) is data.SequentialSampler:
         return SequentialSampler(sampler.data_source)
-    if kind is data.RandomSampler:
+    if type(sampler) is data.RandomSampler:
         return RandomSampler(
             sampler.data_source, sampler.replacement, given_num_samples(sampler), sampler.generator
         )
     # Without a seed these two keep their quirks: tensor keys, and drawing zero weights.
-    if seeded and kind is data.SubsetRandomSampler:
+    if seeded and type(sampler) is data.SubsetRandomSampler:
         return SubsetRandomSampler(sampler.indices)
-    if seeded and kind is data.WeightedRandomSampler:
+    if seeded and type(sampler) is data.WeightedRandomSampler:
         return WeightedRandomSampler(sampler.weights, sampler.num_samples, sampler.replacement)
     return None

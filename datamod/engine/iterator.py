@@ -27,7 +27,7 @@ from datamod.epoch.position import Bookmark, Task
 from datamod.errors import DataWarning
 from datamod.indices import length_of
 
-_EMPTIED = Nothing.EMPTIED  # an enum's members are slow to look up
+_ENDED, _EMPTIED = Nothing.ENDED, Nothing.EMPTIED  # an enum's members are slow to look up
 Work = tuple[EpochSetup, Iterator[Task], int]  # the arguments of `Executor.start`
 
 
@@ -107,7 +107,7 @@ class LoaderIterator:
         return setup._replace(spares=spares), self._ahead or tasks, 0
 
     def __next__(self) -> Batch:
-        began = perf_counter()
+        began, memory = perf_counter(), self._options.memory
         if not self._begun:
             self._begin()
         while not self._finished:
@@ -117,14 +117,17 @@ class LoaderIterator:
             try:
                 delivery = self._executor.next()
             except StopIteration as stop:
-                self._options.memory.diagnostics.check_stop(stop, self._options.spec)
+                memory.diagnostics.check_stop(stop, self._options.spec)
                 delivery = None
             if delivery is None:
                 self._end()
                 continue
             mark, batch, report = delivery
             if report is not None:
-                if (reported := self._apply_report(report, mark, batch)) is None:
+                has_batch = batch is not _ENDED
+                memory.diagnostics.check_report(report, has_batch)
+                memory.skips.count(report)
+                if (reported := self._bookmark(mark, report, has_batch)) is None:
                     continue
                 mark = reported
             progress.marks.append(mark)
@@ -132,19 +135,13 @@ class LoaderIterator:
                 continue
             if progress.drawn is not None:
                 progress.keep_keys(mark.step, report and report.kept)
-            self._options.memory.waited += perf_counter() - began
+            memory.waited += perf_counter() - began
             return batch
         raise StopIteration
 
-    def _apply_report(self, report: BatchReport, mark: Bookmark, batch: Batch) -> Bookmark | None:
-        """Give a report's warnings and count its skips.
-
-        Returns the bookmark after the batch, or None if the batch is not to be delivered.
-        """
-        memory = self._options.memory
-        memory.diagnostics.check_report(report, delivered=batch is not Nothing.ENDED)
-        memory.skips.count(report)
-        return mark
+    def _bookmark(self, planned: Bookmark, report: BatchReport, has_batch: bool) -> Bookmark | None:
+        """Return the position after a batch that has a report, or None to drop the batch."""
+        return planned
 
     def _end(self) -> None:
         """Finish the pass, or start the next epoch if the resumed one had no batches left."""

@@ -9,10 +9,9 @@ from itertools import repeat
 
 from torch.utils.data import IterDataPipe
 
-from datamod.aliases import Batch
 from datamod.engine.fetch import datapipes
 from datamod.engine.iterator import LoaderIterator, Work
-from datamod.engine.messages import BatchReport, EpochSetup, Nothing
+from datamod.engine.messages import BatchReport, EpochSetup
 from datamod.engine.options import PassOptions
 from datamod.engine.resume import dataset_state
 from datamod.engine.resume.cursor import NewPass
@@ -77,10 +76,9 @@ class StreamIterator(LoaderIterator):
             return setup, iter(()), 0
         return setup, repeat((None, start)), tracker.turn
 
-    def _apply_report(self, report: BatchReport, mark: Bookmark, batch: Batch) -> Bookmark | None:
-        super()._apply_report(report, mark, batch)
+    def _bookmark(self, planned: Bookmark, report: BatchReport, has_batch: bool) -> Bookmark | None:
         self._progress.samples = report.tried - len(report.skipped)
-        return self._tracker.advance(report, has_batch=batch is not Nothing.ENDED)
+        return self._tracker.advance(report, has_batch)
 
     def _others_may_have_batches(self) -> bool:
         return self._tracker.has_had_rows and not self._options.spec.drop_last

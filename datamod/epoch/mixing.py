@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import lru_cache
 from itertools import accumulate, count, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -124,7 +124,7 @@ class PartsSampler(ArraySampler):
         phases = [[phase.start, list(phase.widths)] for phase in self.phases]
         return {"version": VERSION if self._has_lanes else 1, "phases": phases}
 
-    def continue_from(self, history: Any, draw: int) -> bool:
+    def continue_from(self, history: State, draw: int) -> bool:
         """Use the saved `history` before `draw` and the configured phases from there on.
 
         Returns whether the shares at `draw` differ from the saved ones.
@@ -142,7 +142,7 @@ class PartsSampler(ArraySampler):
         self.phases += [phase for phase in self._planned if phase.start > draw]
         return current.widths != _in_force(saved, draw).widths
 
-    def _parse(self, history: Any) -> list[Phase]:
+    def _parse(self, history: State) -> list[Phase]:
         require_version(history, VERSION, "mixture")
         try:
             phases = [Phase(int(start), tuple(map(int, each))) for start, each in history["phases"]]

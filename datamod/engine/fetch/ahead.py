@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from torch.utils import data
@@ -47,7 +47,7 @@ def far_sources(dataset: object, narrow: Narrow = np.asarray) -> Iterator[tuple[
             yield from far_sources(part, partial(_within, end - len(part), end, narrow))  # type: ignore[arg-type]
 
 
-def _chosen(indices: Any, narrow: Narrow, rows: Indices) -> Indices:
+def _chosen(indices: Sequence[int] | RowSet, narrow: Narrow, rows: Indices) -> Indices:
     rows = narrow(rows)
     if isinstance(indices, RowSet):
         return indices[rows]  # type: ignore[no-any-return]

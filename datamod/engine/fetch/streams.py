@@ -6,7 +6,6 @@ Each worker has a `StreamFetcher`, and so has the inline executor.
 import weakref
 from collections.abc import Iterator, MutableSequence
 from itertools import islice
-from typing import Any
 
 from torch.utils.data import IterDataPipe
 
@@ -56,7 +55,7 @@ class StreamFetcher(Fetcher):
         self._held = HeldGenerators(dataset=self._stream)
         self._before_init = self._held.copies() if spec.seed is not None else None
 
-    def _augmenter(self) -> Any:
+    def _augmenter(self) -> object:
         return self.spec.dataset.transform if isinstance(self.spec.dataset, Transformed) else None
 
     def _seed_held_generators(self, epoch: int) -> None:

@@ -4,7 +4,7 @@ Lightning and Fabric call `set_epoch` only on `loader.sampler`, and shard every 
 that is a DistributedSampler.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.utils import data
@@ -25,7 +25,9 @@ class SamplerHandle(data.Sampler[Keys]):
     Iterating it does not advance the loader's epoch. Public attributes are the sampler's.
     """
 
-    def __init__(self, sampler: Any, make_plan: Callable[[], Plan | None], cursor: Cursor) -> None:
+    def __init__(
+        self, sampler: Iterable[Keys], make_plan: Callable[[], Plan | None], cursor: Cursor
+    ) -> None:
         vars(self).update(sampler=sampler, _make_plan=make_plan, _cursor=cursor)
 
     @property
@@ -80,9 +82,12 @@ class SamplerHandle(data.Sampler[Keys]):
 class ShardHandle(SamplerHandle, data.DistributedSampler[Keys]):
     """A handle that is a DistributedSampler, so that frameworks do not shard the loader again."""
 
-    def __init__(self, sampler: Any, make_plan: Callable[[], Any], cursor: Cursor) -> None:
+    def __init__(
+        self, sampler: Iterable[Keys], make_plan: Callable[[], Plan | None], cursor: Cursor
+    ) -> None:
         super().__init__(sampler, make_plan, cursor)
         plan = make_plan()
+        assert plan is not None
         vars(self).update(rank=plan.seed_rank, num_replicas=plan.replicas)
 
 

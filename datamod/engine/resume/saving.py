@@ -23,7 +23,7 @@ class HasHistory(Protocol):
 
     def history(self) -> State: ...
 
-    def continue_from(self, history: State | None, draw: int) -> bool: ...
+    def continue_from(self, history: State, draw: int) -> bool: ...
 
 
 def save(routing: Routing, cursor: Cursor) -> State:
@@ -84,7 +84,7 @@ def _continue_mixture(saved: State, plan: Plan, mark: Bookmark) -> None:
     # A batch sampler has made its batches from the whole of the epoch.
     waits = plan.draws_batches and mark.position > 0 and not mark.over
     behind = len(mixing) if mark.over or waits else mark.position
-    if mixing.continue_from(saved.get("mixture"), mark.epoch * len(mixing) + behind) and waits:
+    if mixing.continue_from(saved.get("mixture", {}), mark.epoch * len(mixing) + behind) and waits:
         log.warning("The new shares begin with epoch %d, as this one is batched.", mark.epoch + 1)
 
 
