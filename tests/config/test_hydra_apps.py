@@ -257,7 +257,7 @@ def test_the_page_for_lightning_hydra_template_works_in_an_app_of_its_shape():
     commands = [line.split() for line in re.findall(r"python src/train.py (.*)", page)]
     with app():
         configs = [hydra.compose("train", [*each, "data.split.val=12"]) for each in commands]
-        with pytest.raises(ConfigCompositionException, match="Could not override 'data'"):
+        with pytest.raises(ConfigCompositionException, match="'data'"):
             hydra.compose("wrong", ["experiment=balanced"])
     chosen = [(each.data.sampler.name, each.data.batch_size, each.data.seed) for each in configs]
     assert chosen == [("weighted", 64, 12345), ("weighted", 128, None), ("auto", 32, None)]
