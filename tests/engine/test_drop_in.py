@@ -49,7 +49,8 @@ BAD_SAMPLES = [
     BAD_ARGUMENTS + [({"dataset": Apply(2, f), "batch_size": 2}, text) for f, text in BAD_SAMPLES],
 )
 def test_a_fault_has_torchs_type_and_key_phrase(arguments, phrase):
-    with pytest.raises(Exception, match=re.escape(phrase)) as theirs:
+    # torch 2.6 checks two of these with an assert that has no message.
+    with pytest.raises(Exception, match=f"{re.escape(phrase)}|^$") as theirs:
         list(data.DataLoader(**{"dataset": Apply(2)} | arguments))
     with pytest.raises(theirs.type, match=re.escape(phrase)):
         list(DataLoader(**{"dataset": Apply(2)} | arguments))
