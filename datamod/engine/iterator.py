@@ -28,7 +28,7 @@ from datamod.errors import DataWarning
 from datamod.indices import length_of
 
 _ENDED, _EMPTIED = Nothing.ENDED, Nothing.EMPTIED  # an enum's members are slow to look up
-Work = tuple[EpochSetup, Iterator[Task], int]  # the arguments of `Executor.start`
+PassWork = tuple[EpochSetup, Iterator[Task], int]  # the arguments of `Executor.start`
 
 
 class LoaderIterator:
@@ -89,7 +89,7 @@ class LoaderIterator:
         self._executor.start(*work)
         worker_set.serves = self._progress
 
-    def _work(self, setup: EpochSetup, start: Bookmark) -> Work:
+    def _work(self, setup: EpochSetup, start: Bookmark) -> PassWork:
         """Return the workers' setup, the tasks from `start` on, and the first task's worker."""
         options, plan, progress = self._options, self._plan, self._progress
         if start.position and not start.over and not options.in_order:

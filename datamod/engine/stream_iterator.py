@@ -10,7 +10,7 @@ from itertools import repeat
 from torch.utils.data import IterDataPipe
 
 from datamod.engine.fetch import datapipes
-from datamod.engine.iterator import LoaderIterator, Work
+from datamod.engine.iterator import LoaderIterator, PassWork
 from datamod.engine.messages import BatchReport, EpochSetup
 from datamod.engine.options import PassOptions
 from datamod.engine.resume import dataset_state
@@ -62,7 +62,7 @@ class StreamIterator(LoaderIterator):
         while previous_end.over and reader.next():
             pass
 
-    def _work(self, setup: EpochSetup, start: Bookmark) -> Work:
+    def _work(self, setup: EpochSetup, start: Bookmark) -> PassWork:
         options, spec = self._options, self._options.spec
         workers = 0 if options.backend == "inline" else options.workers
         length = length_of(spec.dataset) if workers > 1 else None
