@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import datetime
 
 from datamod.datasets.cache.entries import MANIFEST, read_manifest
-from datamod.datasets.cache.places import Place, cache_folder, places, show_size
+from datamod.datasets.cache.places import CachePlace, cache_folder, places, show_size
 from datamod.errors import suggest
 
 _SHOWN_ID = 10
@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> None:
         _clear([_named(id, clear) for id in parsed.ids] or places())
 
 
-def _list(found: list[Place]) -> None:
+def _list(found: list[CachePlace]) -> None:
     if not found:
         print(f"The cache in {cache_folder()} is empty.")
         return
@@ -38,7 +38,7 @@ def _list(found: list[Place]) -> None:
     print(f"{_amount([place.size() for place in found])} in {cache_folder()}")
 
 
-def _describe(place: Place) -> list[str]:
+def _describe(place: CachePlace) -> list[str]:
     kind, used, source = "-", "-", "(damaged, or from another release)"
     if content := read_manifest(place.entry):
         kind, source = content["kind"], content["source"]
@@ -53,7 +53,7 @@ def _describe(place: Place) -> list[str]:
     return [place.id[:_SHOWN_ID], kind, show_size(place.size()), used, source]
 
 
-def _named(id: str, parser: argparse.ArgumentParser) -> Place:
+def _named(id: str, parser: argparse.ArgumentParser) -> CachePlace:
     matches = [place for place in places() if id and place.id.startswith(id)]
     if len(matches) != 1:
         known = [place.id[:_SHOWN_ID] for place in places()]
@@ -61,7 +61,7 @@ def _named(id: str, parser: argparse.ArgumentParser) -> Place:
     return matches[0]
 
 
-def _clear(chosen: list[Place]) -> None:
+def _clear(chosen: list[CachePlace]) -> None:
     freed, failures = [], []
     for place in {place.id: place for place in chosen}.values():
         try:

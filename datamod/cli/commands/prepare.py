@@ -21,7 +21,7 @@ from datamod.config.rules import check_data_config
 from datamod.config.schema.prepare import PrepareOptions
 from datamod.config.urls import is_url
 from datamod.datasets.cache.entries import MANIFEST
-from datamod.datasets.cache.places import Place, cache_folder, places, show_size
+from datamod.datasets.cache.places import CachePlace, cache_folder, places, show_size
 from datamod.errors import ConfigError, Faults
 from datamod.system.cpus import cpus_per_rank, ranks_on_node
 
@@ -100,7 +100,7 @@ def _prepare(config: Config, option: PrepareOptions, stack: ExitStack) -> None:
     for each in (pipeline.settings, *pipeline.settings.parts.values()):
         if index := getattr(each.dataset, "index", None):
             print(f"index:   {index}")
-    used = [Place(id) for id, at in _last_uses().items() if at != used_before.get(id)]
+    used = [CachePlace(id) for id, at in _last_uses().items() if at != used_before.get(id)]
     new = sum(place.id not in used_before for place in used)
     if used:
         size = show_size(sum(place.size() for place in used))

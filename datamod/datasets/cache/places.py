@@ -31,7 +31,7 @@ def cache_folder() -> Path:
     return Path(folder).expanduser().absolute()
 
 
-class Place:
+class CachePlace:
     """The paths of one key: its entry, its lock, and its draft with a folder for each builder.
 
     The lock only spares work. Without it each builder finishes its own folder, and the first to
@@ -133,10 +133,10 @@ def _remove(path: Path) -> None:
             path.unlink()
 
 
-def places() -> list[Place]:
+def places() -> list[CachePlace]:
     """All that hold an entry or a draft."""
     matches = (_OURS.fullmatch(path.name) for path in (cache_folder() / "entries").glob("*"))
-    return [Place(id) for id in sorted({match[1] for match in matches if match})]
+    return [CachePlace(id) for id in sorted({match[1] for match in matches if match})]
 
 
 def show_size(nbytes: float) -> str:

@@ -22,7 +22,7 @@ _STRAYS = 0.1  # the share of distances that may be shorter than the step
 
 
 @dataclass
-class Steps:
+class SeriesSteps:
     """The usable rows in order. Distances are in the time column's unit, or in microseconds."""
 
     rows: Indices  # of the sheet
@@ -53,7 +53,7 @@ class Steps:
 
 def order_steps(
     sheet: Sheet, option: SeriesOptions, usable: np.ndarray, fitted: State | None
-) -> Steps:
+) -> SeriesSteps:
     """The rows sorted by series and time. A row that is not `usable` counts as a hole."""
     series = _series(sheet, option.by)
     times = read_times(sheet, option, series, fitted)
@@ -77,7 +77,7 @@ def order_steps(
     holes = int((goes_on & ~is_step).sum())
     if holes and not fitted and option.max_step is None:
         require_plain_numbers(times, option)
-    return Steps(rows, times, behind, spacing, mean, series[rows], holes)
+    return SeriesSteps(rows, times, behind, spacing, mean, series[rows], holes)
 
 
 def _series(sheet: Sheet, by: FieldList) -> Indices:

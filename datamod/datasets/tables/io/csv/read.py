@@ -30,7 +30,7 @@ def read_delimited(data: bytes, path: Path, suffix: str, option: TabularOptions)
     """The page of UTF-8 `data`. The layout is guessed where `option` does not give it."""
     check_row_lengths(data, path)
     with _long_cells():
-        return _Reader(data, path, suffix, option).page()
+        return _CsvReader(data, path, suffix, option).page()
 
 
 @contextmanager
@@ -42,7 +42,7 @@ def _long_cells() -> Iterator[None]:
         csv.field_size_limit(before)
 
 
-class _Reader:
+class _CsvReader:
     """One reading of a file. Arrow parses a regular file, and Python's `csv` any other."""
 
     def __init__(self, data: bytes, path: Path, suffix: str, option: TabularOptions) -> None:
