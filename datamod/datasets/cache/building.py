@@ -31,7 +31,7 @@ from datamod.datasets.cache.entries import (
 from datamod.datasets.cache.places import (
     DISK_FULL,
     ID_LENGTH,
-    Place,
+    CachePlace,
     cache_folder,
     places,
     show_size,
@@ -72,7 +72,7 @@ def cached(
     """
     stamp, changed_ns = _stamp(files)
     key = json.dumps([VERSION, kind, stamp, dict(settings)], sort_keys=True)
-    place = Place(hashlib.sha256(key.encode()).hexdigest()[:ID_LENGTH])
+    place = CachePlace(hashlib.sha256(key.encode()).hexdigest()[:ID_LENGTH])
     if entry := open_entry(place.entry):
         return entry
     with _offering_no_cache(is_optional), ExitStack() as stack:
@@ -151,7 +151,7 @@ def last_used(kind: str, source: str) -> Entry | None:
 @contextmanager
 def scratch_draft(label: str) -> Iterator[Draft]:
     """Room in the cache for files whose entry is known only once they have been written."""
-    place = Place(uuid.uuid4().hex[:ID_LENGTH])
+    place = CachePlace(uuid.uuid4().hex[:ID_LENGTH])
     try:
         with place.own_draft() as folder:
             yield Draft(folder)
@@ -184,7 +184,7 @@ def _outwait_clock(changed_ns: int) -> None:
         time.sleep(left)
 
 
-def _take_lock(place: Place, label: object) -> None:
+def _take_lock(place: CachePlace, label: object) -> None:
     place.folder.mkdir(parents=True, exist_ok=True)
     try:
         place.lock.acquire(timeout=_QUIET_WAIT)
@@ -193,7 +193,7 @@ def _take_lock(place: Place, label: object) -> None:
         place.lock.acquire()
 
 
-def _drop_abandoned_drafts(locked: Place) -> None:
+def _drop_abandoned_drafts(locked: CachePlace) -> None:
     """Deletes what killed builds have left, of any entry."""
     locked.drop_abandoned_drafts()
     for other in places():
@@ -211,7 +211,7 @@ def _require_room(folder: Path, label: object, nbytes: int) -> None:
         )
 
 
-def _publish(folder: Path, place: Place, label: object) -> Entry:
+def _publish(folder: Path, place: CachePlace, label: object) -> Entry:
     """Renames a finished draft to its entry, and opens that."""
     with _refusing(label):
         try:
