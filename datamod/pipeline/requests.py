@@ -27,7 +27,7 @@ from datamod.sources.views import split_view
 _NOT_FOR_RECORDS = ("cache", "where", "train_where", "exclude", "pack")
 
 
-_Steps = tuple[Step | None, Step, Step | None]
+_BatchSteps = tuple[Step | None, Step, Step | None]
 
 
 class Requests:
@@ -48,7 +48,7 @@ class Requests:
         self._transforms = TransformPlan(settings.transform, bool(saved), aspects_of(settings))
         self._context = self._transforms.context(predicts=True)
         self._kept: dict[str, Any] = {}
-        self._steps: dict[object, _Steps] = {}
+        self._steps: dict[object, _BatchSteps] = {}
         if saved:
             self._record = record = CheckpointRecord(settings.dataset, saved)
             record.content = with_fields(record.saved or {})
@@ -102,7 +102,7 @@ class Requests:
             batch = collate([view[row] for row in range(start, min(start + size, data.size))])
             yield finish(batch) if finish else batch
 
-    def _steps_for(self, data: SplitData) -> _Steps:
+    def _steps_for(self, data: SplitData) -> _BatchSteps:
         """What is done to each sample, the collate, and what is done to the batch."""
         key = tuple((name, spec.shape) for name, spec in data.fields.items())
         if steps := self._steps.get(key):
