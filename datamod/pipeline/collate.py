@@ -30,8 +30,8 @@ from datamod.datasets.ready import offered
 from datamod.errors import ConfigError, conflict, show, suggest
 from datamod.indices import Indices
 from datamod.pipeline.data.dataset import SplitData
-from datamod.pipeline.transforms import Step
 from datamod.sources.views import split_view
+from datamod.transforms.base import Step
 
 _BY = "batch_sampler.by"
 _BESIDE_TOKENS = (Kind.TOKEN_LABELS, Kind.TOKEN_MASK)  # one collate.value is not for these

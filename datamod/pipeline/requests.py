@@ -21,8 +21,9 @@ from datamod.pipeline.data.dataset import FileData, ReadyData, SplitData
 from datamod.pipeline.data.source import ReadySource, Source, open_reader
 from datamod.pipeline.factory import aspects_of
 from datamod.pipeline.mixture.record import record_of_part
-from datamod.pipeline.transforms import Step, TransformPlan
+from datamod.pipeline.transforms import TransformPlan
 from datamod.sources.views import split_view
+from datamod.transforms.base import Step
 
 _NOT_FOR_RECORDS = ("cache", "where", "train_where", "exclude", "pack")
 

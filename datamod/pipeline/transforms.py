@@ -1,12 +1,11 @@
 """The transform group: which steps run on each sample, and which on the whole batch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from itertools import groupby, takewhile
 from typing import Any, NamedTuple, TypeGuard
 
 from datamod import transforms
-from datamod.aliases import Sample
 from datamod.config.parse import read_option
 from datamod.config.registry import builder_of
 from datamod.config.schema.transform import CifarOptions, ImageNetOptions, TransformOptions
@@ -18,11 +17,9 @@ from datamod.randomness.held_generators import HeldGenerators
 from datamod.transforms import apply
 from datamod.transforms.alignment import moves_pixels
 from datamod.transforms.aspects import Aspects, InGroupShape
-from datamod.transforms.base import ImageTransform
+from datamod.transforms.base import ImageTransform, Step
 from datamod.transforms.steps import GreyToColour
 from datamod.transforms.together import OnScene, SceneFields
-
-Step = Callable[[Sample], Sample]  # a transform of one sample, or of a batch
 
 
 class Stages(NamedTuple):
