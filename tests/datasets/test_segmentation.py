@@ -252,6 +252,13 @@ def test_a_label_map_says_what_the_masks_hold(name, text, mask):
     assert whole(data)["mask"][0].tolist() == GRID.tolist()
 
 
+def test_a_line_of_a_label_map_that_cannot_be_read_is_refused():
+    pairs(GRID % 2, count=3)
+    Path("set/labelmap.txt").write_text(CVAT.replace("255,0,0", "255,0"))
+    with pytest.raises(ConfigError, match="has the line 'car:255,0::'"):
+        read().setup("fit")
+
+
 @pytest.mark.parametrize(
     ("first", "second"),
     [

@@ -67,8 +67,13 @@ def _read_label_map(path: str) -> LabelMap:
     text = spelling(content.decode(json.detect_encoding(content), "replace"))
     for line in map(str.strip, text.replace('"', "").splitlines()):
         match = next(filter(None, (form.fullmatch(line) for form in _LINES)), None)
-        if match is None or line.startswith("#"):  # such as a header
-            continue
+        if line.startswith("#") or not line.strip(",;") or (match is None and not classes):
+            continue  # a comment, an empty line or a header
+        if match is None:  # skipping a class would give the later ones other numbers
+            raise ConfigError(
+                f"{path} has the line {line!r}, which is no class with its colour or number.\n"
+                "Write it like the lines above it, or list the classes in dataset.classes."
+            )
         numbers = list(map(int, re.findall(r"\d+", match["value"])))
         name, value = match["name"].strip(), numbers if len(numbers) == 3 else numbers[0]
         if name in classes or stored_value(value) in map(stored_value, classes.values()):
