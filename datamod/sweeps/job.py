@@ -1,7 +1,7 @@
-"""What a launcher calls for each job.
+"""Runs one job of a sweep. Hydra's launcher calls `SweepJob` for each.
 
 Training runs in a process of its own. So a crash ends one job only, nothing is left over for the
-next, and the ranks of a job never see the sweeper.
+next, and the ranks that Lightning starts do not run the whole sweep again.
 """
 
 import logging
@@ -18,7 +18,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from datamod.config.parse import to_plain
-from datamod.sweeps.job_process import PROCESS_NAME, describe_job, lead
+from datamod.sweeps.job_process import PROCESS_NAME, run_job, save_job
 from datamod.sweeps.plan import SweepPlan
 from datamod.sweeps.records import Records, Run
 from datamod.system.cpus import foreign_start_method
@@ -43,8 +43,8 @@ class SweepJob:
 
     plan: SweepPlan
     records: Records
-    import_path: list[str]  # the command's, where users' modules are
-    script: dict[str, str]  # see `registering_script`
+    import_path: list[str]  # the sweep command's sys.path, for importing users' modules
+    script: dict[str, str]  # the user's main module, which the job imports if it registers options
 
     def __call__(self, config: DictConfig) -> float | None:
         hydra, goal = HydraConfig.get(), self.plan.goal
@@ -58,11 +58,13 @@ class SweepJob:
             self._save(run)
             self._train(run, config)
         self._save(run)
+        # Optuna goes on after an exception, but a grid would end, so a failed grid job returns.
         if self.plan.is_search and run.status != "done":
             raise TrialFailed(run.cause)
-        return run.metrics.get(goal.metric)  # a failure raised here would end a grid
+        return run.metrics.get(goal.metric)
 
     def _metric_never_comes(self) -> bool:
+        """Whether earlier trials had metrics but never the goal's, which is then misnamed."""
         reported = [run.metrics for run in self.records.runs() if run.metrics]
         return bool(reported) and not any(self.plan.goal.metric in each for each in reported)
 
@@ -84,27 +86,28 @@ class SweepJob:
         began = time.monotonic()
         try:
             file = self.records.config_file(run.number)
-            describe_job(file, to_plain(config), self.plan, self.script)
-            if status := self._supervise(run.number):
-                self.records.blame(run.number, _ending(status))
+            save_job(file, to_plain(config), self.plan, self.script)
+            if exit_code := self._supervise(run.number):
+                self.records.blame(run.number, _exit_in_words(exit_code))
             elif _is_first_task():
                 run.metrics = self.records.metrics(run.number)
-        except Exception as error:  # such as submitit's, when the time is up
+        except Exception as error:  # submitit raises one at Slurm's time limit
             self.records.blame(run.number, f"{type(error).__name__}: {error}")
         run.cause = self.records.cause(run.number) or self.plan.goal.fault_in(run.metrics) or ""
         run.status = "failed" if run.cause else "done"
         run.seconds = time.monotonic() - began
 
     def _supervise(self, number: int) -> int | None:
+        """Run the job's process until it ends or a rank fails, and return its exit code."""
         arguments = self.records.config_file(number), dict(os.environ)
-        process = _context().Process(target=lead, args=arguments, name=PROCESS_NAME)
+        process = _context().Process(target=run_job, args=arguments, name=PROCESS_NAME)
         process.start()
         try:
             while process.is_alive() and not self.records.cause(number):
                 process.join(1)
             process.join(_GRACE_SECONDS)  # it may be waiting for a rank that has failed
         except KeyboardInterrupt:
-            _signal_group(process, signal.SIGTERM)  # at which it saves its step
+            _signal_group(process, signal.SIGTERM)  # the job then saves a checkpoint
             process.join(_GRACE_SECONDS)
             raise
         finally:
@@ -115,30 +118,31 @@ class SweepJob:
 
 
 def _is_first_task() -> bool:
-    """Returns whether this call keeps the records, as Slurm calls the job once for each rank."""
+    """Whether this is Slurm's task 0, or no Slurm job. Slurm runs the job once for each rank."""
     return os.environ.get("SLURM_PROCID", "0") == "0"
 
 
 def _context() -> Any:
-    if foreign_start_method():
+    if foreign_start_method():  # joblib sets "loky", under which no ordinary child can start
         multiprocessing.set_start_method(None, force=True)
     if sys.platform != "linux":
         return multiprocessing.get_context("spawn")
-    # The server imports torch once for all jobs. Unlike this process, it has run none of the
+    # A fork server imports torch once for all jobs. Unlike this process, it has run none of the
     # user's code, which may have started CUDA or threads that do not survive a fork.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     return context
 
 
-def _signal_group(process: Any, number: int) -> None:
+def _signal_group(process: Any, signal_number: int) -> None:
+    """Signal the job and all its ranks. `run_job` has given them a process group of their own."""
     if sys.platform != "win32":
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, number)
+            os.killpg(process.pid, signal_number)
 
 
-def _ending(status: int) -> str:
-    if status > 0:
-        return f"The process ended with status {status}"
-    ending = f"The process was ended by signal {-status} ({signal.strsignal(-status)})"
-    return f"{ending}, as when memory runs out" if status == -9 else ending
+def _exit_in_words(exit_code: int) -> str:
+    if exit_code > 0:
+        return f"The process ended with status {exit_code}"
+    ending = f"The process was ended by signal {-exit_code} ({signal.strsignal(-exit_code)})"
+    return f"{ending}, as when memory runs out" if exit_code == -9 else ending

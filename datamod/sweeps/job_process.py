@@ -48,14 +48,14 @@ def registering_script() -> dict[str, str]:
     return {"init_main_from_path": os.path.abspath(file)} if file else {}
 
 
-def describe_job(file: Path, config: Config, plan: SweepPlan, script: dict[str, str]) -> None:
+def save_job(file: Path, config: Config, plan: SweepPlan, script: dict[str, str]) -> None:
     """Saves the job that Hydra has just begun, so that all its ranks get the same settings."""
     job = {"config": config, "hydra": HydraConfig.get(), "cwd": os.getcwd(), "script": script}
     job |= {"jobs": plan.jobs_at_once, "swept": list(plan.optimizer_keys)}
     write_atomically(file, OmegaConf.to_yaml(job).encode())
 
 
-def lead(file: Path, environment: dict[str, str]) -> None:
+def run_job(file: Path, environment: dict[str, str]) -> None:
     """Runs a job's first process, in a new process group so that all its children can be ended."""
     if sys.platform != "win32":
         os.setpgid(0, 0)

@@ -1,4 +1,4 @@
-"""The metrics that `Supervised` reports for multi-label classes and for several targets."""
+"""The metrics of `Supervised` for multi-label classification and multi-target regression."""
 
 import torch
 
@@ -9,7 +9,7 @@ class MultiLabelScores(MeanLoss):
     """The loss, exact-match accuracy and F1 of multi-label classification."""
 
     matches: torch.Tensor  # the rows whose classes are all right
-    counts: torch.Tensor  # [3, classes]: the true rows, the predicted ones, and those in both
+    counts: torch.Tensor  # [3, classes]: actual, predicted and true positives
 
     def __init__(self, classes: int) -> None:
         super().__init__()
@@ -18,21 +18,22 @@ class MultiLabelScores(MeanLoss):
 
     def update(self, mean_loss: torch.Tensor, outputs: torch.Tensor, targets: torch.Tensor) -> None:
         super().update(mean_loss, outputs, targets)
-        true, predicted = targets > 0.5, outputs > 0
-        self.matches = self.matches + (true == predicted).all(1).sum()
-        self.counts = self.counts + torch.stack([true, predicted, true & predicted]).sum(1)
+        actual, predicted = targets > 0.5, outputs > 0  # the outputs are logits
+        self.matches = self.matches + (actual == predicted).all(1).sum()
+        self.counts = self.counts + torch.stack([actual, predicted, actual & predicted]).sum(1)
 
     def compute(self) -> dict[str, torch.Tensor]:
-        either, both = self.counts[:2].sum(0), self.counts[2]
-        # A class that is neither there nor predicted has no F1.
-        macro = (2 * both / either.clamp(min=1)).sum() / (either > 0).sum().clamp(min=1)
-        micro = 2 * both.sum() / either.sum().clamp(min=1)
+        positives, true_positives = self.counts[:2].sum(0), self.counts[2]  # actual plus predicted
+        class_f1 = 2 * true_positives / positives.clamp(min=1)
+        # A class that never occurs and is never predicted has no F1, so the mean leaves it out.
+        macro = class_f1.sum() / (positives > 0).sum().clamp(min=1)
+        micro = 2 * true_positives.sum() / positives.sum().clamp(min=1)
         accuracy = self.matches / self.rows.sum()
         return super().compute() | {"acc": accuracy, "f1": micro, "macro_f1": macro}
 
 
 class MultiTargetScores(MeanLoss):
-    """The loss and each named target's RMSE, beside that of always predicting `baseline`."""
+    """The loss and each target's RMSE. With `baseline`, also the RMSE of always predicting it."""
 
     squares: torch.Tensor  # [2, targets]: the summed squared errors of the model and the baseline
 
@@ -48,9 +49,9 @@ class MultiTargetScores(MeanLoss):
         self.squares = self.squares + errors.square().float().sum(1)
 
     def compute(self) -> dict[str, torch.Tensor]:
-        scores = super().compute()
-        for name, (error, baseline) in zip(self.names, (self.squares / self.rows).sqrt().T):
-            scores[f"{name}/rmse"] = error
+        scores, rmses = super().compute(), (self.squares / self.rows).sqrt()
+        for name, (model_rmse, baseline_rmse) in zip(self.names, rmses.T):
+            scores[f"{name}/rmse"] = model_rmse
             if self.baseline is not None:
-                scores[f"{name}/baseline_rmse"] = baseline
+                scores[f"{name}/baseline_rmse"] = baseline_rmse
         return scores
