@@ -1,6 +1,6 @@
-"""Finding columns by the names that users type, and telling train, val and test by their names.
+"""Finding columns by the names that users type, and recognising train, val and test names.
 
-A *part* is one of train, val and test, as the files themselves give it.
+A *part* is one of train, val and test, when the files themselves define that split.
 """
 
 import os
@@ -50,7 +50,7 @@ def part_named(name: str) -> str:
 
 
 def split_part(name: str) -> tuple[str, str]:
-    """The part in a name such as x_train or train-01, or else "", and the rest of the name."""
+    """Splits a name such as x_train or train-01 into its part ("" if it has none) and the rest."""
     if not (match := _TAGGED.fullmatch(name)):
         return "", name
     return PART_NAMES[match[2].lower()], "_".join(filter(None, match.group(1, 3)))
@@ -133,7 +133,7 @@ def rows_of_parts(parts: np.ndarray) -> Parts:
 
 
 def rows_by_part(part_names: Sequence[str], counts: Sequence[int]) -> Parts | None:
-    """Each part's rows, for consecutive runs with these parts and lengths. None if no parts."""
+    """Each part's rows, from the part and row count of consecutive files. None if no parts."""
     if not any(part_names):
         return None
     return {part: np.flatnonzero(np.repeat(np.equal(part_names, part), counts)) for part in PARTS}
@@ -176,7 +176,7 @@ class Names:
         return alike[0] if len(alike) == 1 else None
 
     def first(self, *wanted: str | None) -> str | None:
-        """The stored name of the first of these that is there."""
+        """The stored name of the first of `wanted` that exists, or None."""
         return next(filter(None, map(self.get, filter(None, wanted))), None)
 
     def find(self, key: str, name: object) -> str:
@@ -206,7 +206,7 @@ def choose_label(
 ) -> str | None:
     """The label's column: the checkpoint's, or else `wish`, or else one with a usual name.
 
-    `wish` is dataset.label, `unless` is the input, and `also` are further names to try.
+    `wish` is dataset.label, `unless` is the input's column, and `also` are further names to try.
     """
     if context.fitted is not None:
         return names.first(context.fitted.get("label"))

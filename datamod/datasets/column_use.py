@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, Self, runtime_checkable
 from datamod.datasets.reader import Fitted
 from datamod.errors import abbreviate
 
-_MOST_NAMED = 40
+_MOST_NAMED = 40  # column names in each list of a message
 
 
 class ColumnUse(NamedTuple):
@@ -28,7 +28,7 @@ class ColumnUse(NamedTuple):
         return cls(given, learnt, [name for name in columns if name not in used])
 
     def in_words(self) -> str:
-        """Such as "inputs age, sex; target outcome; left out id"."""
+        """A summary such as "inputs age, sex; target outcome; left out id"."""
         lists = {"input": self.inputs, "target": self.targets}
         used = [
             f"{role}{'s' * (len(names) > 1)} {abbreviate(names, _MOST_NAMED)}"

@@ -32,7 +32,7 @@ from datamod.indices import Indices
 from datamod.sources.ragged import Ragged
 
 Trait = TypeVar("Trait")
-_EXTRAS = ("number", "raw")  # kinds that come along, such as a weight or an id
+_EXTRAS = ("number", "raw")  # kinds that are neither input nor target, such as a weight or an id
 # A field's keys that only say where something is, and so may differ from a checkpoint's.
 LOCATING_KEYS = ("column", "root", "tokenizer", "processor", "template")
 
@@ -64,7 +64,7 @@ class ComposedReader(DatasetReader):
 
     def __init__(self, option: Any, context: ReadContext) -> None:
         self.option, self.context = option, context
-        self.own_notes: list[str] = []  # on what the preset has guessed
+        self.own_notes: list[str] = []  # notes for the user on what the preset has guessed
         self.rows = self.open_rows(context.fitted and context.fitted["rows"])
         self.size, self.parts = self.rows.size, self.rows.parts
         self.column_names = self.rows.names.names
@@ -75,7 +75,7 @@ class ComposedReader(DatasetReader):
         self._take_traits()
         self._refuse_labels_as_features()
         self.faulty = [each for each in self._unusable() if each.fault and not context.skips]
-        if self.faulty and not (option.where or option.exclude):  # those may leave the rows out
+        if self.faulty and not (option.where or option.exclude):  # a filter may drop the rows
             raise ConfigError(self.faulty[0].fault)
         dropped = [each.rows for each in self._unusable()]
         self.dropped = np.unique(np.concatenate(dropped)) if dropped else ()
@@ -95,7 +95,7 @@ class ComposedReader(DatasetReader):
         """The fields that dataset.keep adds: `number` for numbers, and otherwise `raw`."""
         if not (names := self.rows.names.find_all("dataset.keep", self.option.keep, self.context)):
             return {}
-        from datamod.datasets.fields.kept import LONG_NUMBERS, kept_keys  # it brings pyarrow
+        from datamod.datasets.fields.kept import LONG_NUMBERS, kept_keys  # imports pyarrow
 
         kept: dict[str, object] = {}
         for name in names:
@@ -107,7 +107,7 @@ class ComposedReader(DatasetReader):
                     f"dataset.keep names {name}, which is a field of the batch already.\n"
                     "Remove it, or declare it under another name in dataset.fields."
                 )
-            if field is None or field.kind == "number":  # a checkpoint's files had other numbers
+            if field is None or field.kind == "number":  # new files may need a wider dtype
                 keys = kept_keys(self.rows, name)
                 kept |= {name: keys} if field is None or keys == LONG_NUMBERS else {}
         return declared_fields(kept)
@@ -136,7 +136,7 @@ class ComposedReader(DatasetReader):
 
     @contextmanager
     def rewording_errors(self, name: str, options: FieldOptions) -> Iterator[None]:
-        """Makes errors suggest the field's keys in place of a table's, which the dataset lacks."""
+        """Rewrites errors to suggest the field's keys if the dataset lacks dataset=table's keys."""
         try:
             yield
         except ConfigError as error:
@@ -161,7 +161,7 @@ class ComposedReader(DatasetReader):
                 )
 
     def error_of(self, unusable: Unusable, row: int) -> ConfigError:
-        """The error for one of the unusable rows, which no filter leaves out."""
+        """The error to raise for an unusable `row` that no filter has left out."""
         return ConfigError(
             unusable.fault
             if row == unusable.rows[0]
@@ -192,7 +192,7 @@ class ComposedReader(DatasetReader):
 
     @property
     def corrected(self) -> bool:
-        """As in the base class, but the rows may find it out as late as the split."""
+        """Whether release 0.1 misread these files. `Rows` may detect that only during the split."""
         return self._is_corrected or self.rows.corrected
 
     @corrected.setter
@@ -256,7 +256,7 @@ class ComposedReader(DatasetReader):
             self.corrected |= field.corrected
         self._fitted = fitted
         dataset = self.rows.dataset(columns)
-        self.release()  # the split is made, and the text is larger than the arrays
+        self.release()  # the split is made, and the raw cells take more memory than the arrays
         return dataset
 
     def fields(self, fitted: Fitted) -> dict[str, FieldSpec]:
@@ -269,7 +269,8 @@ class ComposedReader(DatasetReader):
                 and own[name].role == "other"
                 and field.options.kind not in _EXTRAS
             ):
-                own[name] = own[name]._replace(role="input")  # a preset has only one
+                # Declared fields can be several inputs.
+                own[name] = own[name]._replace(role="input")
             specs |= own
         first = next(name for name, spec in specs.items() if spec.role != "target")
         return specs | {first: specs[first]._replace(role="input")}

@@ -1,4 +1,5 @@
-"""The labels of a dataset of files: classes or quantities, and the rows that have none."""
+"""The labels of a dataset of files: classes or quantities (regression targets), and missing
+labels."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, suggest
 from datamod.indices import Indices
 
-_MANY_CLASSES = 20
+_MANY_CLASSES = 20  # above this, values must repeat to be guessed to be classes
 _MAX_CLASSES = 1_000_000
 
 
@@ -18,8 +19,8 @@ class MultiLabelInfo(NamedTuple):
     """Describes a label that has several values in each row: tags, or quantities."""
 
     names: list[str]
-    multilabel: bool  # each is 0 or 1, and not a quantity
-    separator: str | None = None  # of the tags, if they share a cell
+    multilabel: bool  # each value is 0 or 1, and not a quantity
+    separator: str | None = None  # between the tags, if they share a cell
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Labels:
     """Every row's label, and which rows have none."""
 
     values: np.ndarray  # for each row its class's number, or else its quantity; 0 if it has none
-    classes: list[Cell] | None  # their names; None for quantities and for several values
+    classes: list[Cell] | None  # the class names; None for quantities and for several values
     missing: Indices = field(default_factory=lambda: np.empty(0, np.int64))
     several: MultiLabelInfo | None = None
 
@@ -41,7 +42,7 @@ class Labels:
         return self.several.names if self.several and self.is_multilabel else self.classes
 
     def renumbered(self, names: list[Cell]) -> "Labels":
-        """The same labels, numbered by a list of classes that includes its own."""
+        """The same labels, numbered by `names`, which must include all of their classes."""
         places = {str(name): place for place, name in enumerate(names)}
         codes = np.array([places[str(name)] for name in self.names or ()])
         if self.several is None:
@@ -55,8 +56,8 @@ class Labels:
     def rarest(self, rows: Indices) -> Indices:
         """For a multi-label, the class of each row that is rarest among `rows`.
 
-        A row without any gets the number of classes. A split or a sampler that balances these looks
-        after the classes that need it most.
+        A row with no class gets the number of classes. Splits and samplers stratify by the result,
+        which protects the rarest classes.
         """
         count = self.values.shape[1]
         codes = np.full(len(self.values), count)
@@ -74,7 +75,7 @@ class Labels:
         absent: np.ndarray | None = None,
         parts: Parts | None = None,
     ) -> "Labels":
-        """Classes or quantities, whichever the values look like, unless `count` or `known` says.
+        """A column's labels. Its values decide if they are classes, unless `count` or `known` does.
 
         `count` is dataset.num_classes, and `known` are a checkpoint's classes. `absent` marks the
         rows that have no label; NaN does so too, and so does -1 where training lacks it.
@@ -150,7 +151,7 @@ def _classes(labels: np.ndarray, count: int | None) -> list[Cell] | None:
 
 
 def _look_like_classes(distinct: list[int], labels: np.ndarray) -> bool:
-    """Whether whole numbers are few, or run from 0 or 1 without a gap, unlike prices."""
+    """Whether integers look like class ids: few distinct values, or consecutive from 0 or 1."""
     repeats = len(distinct) <= max(2, len(labels) // 2)
     is_numbering = bool(distinct) and (
         distinct[0] in (0, 1) and distinct[-1] - distinct[0] + 1 == len(distinct)

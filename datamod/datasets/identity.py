@@ -1,7 +1,7 @@
 """Checksums of a dataset's files, by which a checkpoint tells whether the data has changed.
 
-They cover each file's size and bytes, but not its path or time, so a copy has the same. Checkpoints
-hold the result, so what goes into it must never change.
+They cover each file's size and bytes, but not its path or time, so copies match. Checkpoints store
+the checksums, so the way they are computed must never change.
 """
 
 import os
@@ -17,10 +17,10 @@ from datamod.datasets.cache.building import Files
 
 Item = TypeVar("Item")
 
-MOST_BYTES, MOST_FILES = 256 << 20, 100_000  # that are read through only for their checksums
+MOST_BYTES, MOST_FILES = 256 << 20, 100_000  # above either limit, the data is only sampled
 _BLOCKS, _PROBE = 4096, 16 << 10  # larger data is cut into blocks, and each one's start is read
 _PIECE = 1 << 20  # bytes in one read
-_THREADS, _FILES_IN_A_TASK = 8, 1024  # on a network's disk, each call is a round trip
+_THREADS, _FILES_IN_A_TASK = 8, 1024  # on a network file system, each call is a round trip
 
 
 def checksums(files: Files) -> Iterator[bytes]:
@@ -47,7 +47,7 @@ def whole_checksums(files: Files, caches: bool) -> Iterator[bytes]:
 
 
 def buffer_checksums(buffers: Iterable[np.ndarray | memoryview | bytes]) -> Iterator[bytes]:
-    """As `checksums`, of contiguous arrays or other buffers in memory."""
+    """Like `checksums`, for contiguous arrays or other buffers in memory."""
     views = [np.frombuffer(buffer, np.uint8) for buffer in buffers]
     sizes = np.array([len(view) for view in views], "<i8")
     yield sizes.tobytes()

@@ -19,7 +19,7 @@ from datamod.system.atomic_write import write_atomically
 SPLIT_VERSION = 1
 # Spreadsheets add quotes, ".0" and empty cells. "1.000" might be a thousand, so it does not pass.
 _ROW = re.compile(r"""["']?([+-]?\d{1,18})(?:[.,]0{1,2})?["']?""")
-# Words, but not those that stand for a missing number.
+# A header line: any words, except those that stand for a missing number.
 _HEADER = re.compile(r"""["']?(?!(?:nan?|n/a|null|none|inf|infinity)\b)[^\W\d]\D*""", re.IGNORECASE)
 _UNREADABLE = (
     OSError,

@@ -1,4 +1,4 @@
-"""`DatasetReader`, the contract between any kind of dataset and the pipeline, and its records.
+"""`DatasetReader`, the contract between any kind of dataset and the pipeline.
 
 Users add a reader with `datamod.register`.
 """
@@ -22,7 +22,7 @@ from datamod.indices import Indices
 from datamod.sources.ragged import Ragged
 from datamod.transforms.aspects import Aspects
 
-Fitted = dict[str, Any]  # JSON values only, as it goes into checkpoints
+Fitted = dict[str, Any]  # what `fit` learnt; JSON values only, because checkpoints store it
 RowPlace = dict[str, Any]  # how the user finds a row, such as by its file and line
 SEVERAL = "several_labels"  # the key in `Fitted` for a label's `MultiLabelInfo`
 
@@ -36,7 +36,7 @@ class ReadContext:
         classes: the classes of that checkpoint, or of all the parts of a mixture.
         skips: whether loader.on_error is "skip".
         resizes: whether the transform brings images to one size.
-        resamples: whether it begins with one of datamod's resizes, which takes any memory layout.
+        resamples: whether the transform starts with a datamod resize, which takes any layout.
         reserved: columns that decide the split or weigh the rows, and so are no inputs.
         predicts: whether the files are read only for a checkpoint's predictions.
         consulted: other columns that the split, a sampler or a filter will ask for.
@@ -73,7 +73,7 @@ class ReadContext:
         return 0 if self.fitted is not None and self.classes is None else given
 
     def labels(self, column: ArrayLike, num_classes: int | None = None) -> Labels:
-        """The value for a reader's `labels`: classes, numbered as in any checkpoint, or quantities.
+        """A reader's `labels`: classes (numbered as in the checkpoint, if any) or quantities.
 
         Args:
             column: a value for each row. A row with None or NaN has no label, and is in no split.
@@ -90,7 +90,7 @@ class ReadContext:
 
     @contextmanager
     def reading_labels(self, notes: list[str]) -> Iterator[None]:
-        """A block for reading labels. When only predicting, its error goes to `notes` instead."""
+        """Wraps the reading of labels. When only predicting, a ConfigError becomes a note."""
         try:
             yield
         except ConfigError as error:
@@ -111,14 +111,14 @@ class Kind:
     # Transforms move these with the image, and the last two are batched as lists.
     MASK: Final = "mask"  # [H, W]
     BOXES: Final = "boxes"  # [N, 4]
-    PER_BOX: Final = "per_box"  # [N]; a box that is dropped takes its value along
+    PER_BOX: Final = "per_box"  # [N]; a value is dropped when its box is
     # These have a value for each token.
     NEXT_TOKENS: Final = "next_tokens"  # as the target, it makes the model a language model
-    TOKEN_LABELS: Final = "token_labels"  # padded with its own value, whatever collate.value is
+    TOKEN_LABELS: Final = "token_labels"  # padded with the spec's `pad`, not with collate.value
     TOKEN_MASK: Final = "token_mask"  # likewise
-    PACKED_POSITIONS: Final = "packed_positions"  # the rows are packs, which have their own collate
+    PACKED_POSITIONS: Final = "packed_positions"  # marks packed rows, which have their own collate
     RAW: Final = "raw"  # cells as they are, batched as a list
-    CHAT_IMAGES: Final = "chat_images"  # a list of them, for the input's `processor`
+    CHAT_IMAGES: Final = "chat_images"  # a list of images, for the input's `processor`
 
 
 class FieldSpec(NamedTuple):
@@ -127,13 +127,13 @@ class FieldSpec(NamedTuple):
     Attributes:
         role: a model is given the first "input", and learns the first "target".
         kind: one of `Kind`, or any other word.
-        shape: of one sample, with None for an axis that varies; None if that is not declared.
+        shape: one sample's shape, with None for an axis that varies; None if undeclared.
             A first axis that varies is padded, and so is any other that alone varies.
-        pad: what it is padded with. None if no value is free for that, which asks for a mask.
+        pad: the padding value. None if any value could be real data, so a padding mask is needed.
             For a "mask" it is the value of pixels that have no class.
-        codes: how many there are of its token ids, or of the codes of each categorical column.
+        codes: the vocabulary size, or the number of codes of each categorical column.
         over: the image that a "mask" lies over; None for the first.
-        processor: of a chat's ids, what turns its images into the model's arguments. It is private.
+        processor: private. For a chat's token ids, turns the images into the model's arguments.
     """
 
     role: Literal["input", "target", "other"]
@@ -195,18 +195,18 @@ class DatasetReader:
     sets: Mapping[str, range] = {}  # the rows of each set that is scored apart, such as "val/web"
     timeline: Timeline | None = None  # if rows overlap in time, so that splits need a margin
     notes: Sequence[str] = ()
-    settled: tuple[str, ...] = ()  # keys that must equal a checkpoint's, as label does
+    settled: tuple[str, ...] = ()  # dataset keys that, like label, must match the checkpoint's
     version: int = 1  # raise it when the same files give other samples, to renew their cache
     uses_cache = False  # it obeys dataset.cache itself; otherwise the pipeline caches its samples
     reads_urls = False  # it opens URLs itself; otherwise it is given local copies
-    guesses_classes = True  # it guesses if whole numbers are classes, so the user is told
+    guesses_classes = True  # it guesses whether integer labels are classes, so the user gets a note
     corrected = False  # release 0.1 misread these files, so its checkpoints restart their epoch
 
     def __init__(self, options: Any, context: ReadContext) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define __init__(options, context).")
 
     def fit(self, train: Indices) -> Fitted:
-        """Learns from the rows `train`, such as a scaling, and returns that as JSON values."""
+        """Returns what it learns from the rows `train`, such as a scaling, as JSON values."""
         return {}
 
     def dataset(self, fitted: Fitted) -> Any:
@@ -224,13 +224,14 @@ class DatasetReader:
     def regrouped(self, fitted: Fitted, rows: Parts) -> "DatasetReader | None":
         """A reader of new rows that are made from each split's `rows`, for the loaders to draw.
 
-        Its `parts` say which split each belongs to. None leaves the rows as they are.
+        Its `parts` give each new row's split. None leaves the rows as they are.
         """
         return None
 
     @property
     def learns_inputs(self) -> bool:
-        """Whether `fit` decides how the inputs are encoded, so that a model needs its own."""
+        """Whether `fit` decides how inputs are encoded, so a model needs the state it trained
+        on."""
         return type(self).fit is not DatasetReader.fit
 
     def fingerprint(self) -> Iterable[bytes]:
@@ -254,7 +255,7 @@ class DatasetReader:
     def release(self) -> None:
         """Frees whatever was read only for `column` or `readable`."""
 
-    # For `datamod inspect` and `datamod predict`, which also work without them.
+    # Optional members, for `datamod inspect` and `datamod predict`.
 
     def readable(self, row: int) -> dict[str, str]:
         """A row as the user knows it: its text, its cells or its file's name."""
@@ -282,7 +283,7 @@ class DatasetReader:
         return None
 
     def row_files(self) -> Sequence[str] | None:
-        """Each row's own file, if it has one. Copies are then found without decoding them."""
+        """Each row's own file, if it has one. Duplicates are then found without decoding."""
         return None
 
     cuts_files = False  # a row is a part of its file, which other rows may share

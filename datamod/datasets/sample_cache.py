@@ -17,7 +17,7 @@ from datamod.state_codec import digest
 from datamod.system.progress import progress_bar
 
 _ROWS_AT_ONCE = 64
-_NO_EFFECT = ("path", "cache", "fitted")  # on the samples, given the files and what was fitted
+_NO_EFFECT = ("path", "cache", "fitted")  # dataset keys that are left out of the cache key
 
 
 def cached_samples(
@@ -77,7 +77,7 @@ def cached_samples(
 
 
 class _Attempts:
-    """Gives None for a sample that cannot be read."""
+    """Wraps a dataset, and returns None for a sample that cannot be read."""
 
     def __init__(self, dataset: MapDataset) -> None:
         self._dataset = dataset
@@ -93,7 +93,7 @@ class _Attempts:
 
 
 class _PartlyCached:
-    """The cached samples. Rows that failed are asked of the dataset, so that they fail again."""
+    """The cached samples. Rows that failed are read from the dataset again, to raise there."""
 
     def __init__(self, stored: ArrayDataset, dataset: MapDataset, failed: np.ndarray) -> None:
         self._stored, self._dataset, self._failed = stored, dataset, failed

@@ -25,8 +25,8 @@ class MapDataset(Protocol):
 class Lazy:
     """A column whose values are computed on demand, in a worker. Each is a new array."""
 
-    lengths: np.ndarray | None = None  # along the axis that varies, if known without decoding
-    least_seconds = 0.0  # a value takes at least this long, which num_workers=auto goes by
+    lengths: np.ndarray | None = None  # each row's length on its varying axis, if known undecoded
+    least_seconds = 0.0  # a lower bound on the time to compute one value, for num_workers=auto
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -35,7 +35,7 @@ class Lazy:
         raise NotImplementedError
 
     def unread(self, row: int) -> Sample:
-        """The value, or an `Unread` in place of an image that is cheaper to read in part."""
+        """The value, or an `Unread` placeholder for an image that is cheaper to decode in part."""
         return self[row]
 
 
@@ -45,7 +45,7 @@ SampleColumn = np.ndarray | Ragged | Cast | PackedList | ArrayDataset | Lazy
 class Samples(Dataset[dict[str, Sample]]):
     """Like an `ArrayDataset`, for columns of which some are lazy."""
 
-    gives_copies = True  # so a transform need not be given another
+    gives_copies = True  # samples are fresh copies, so a transform may change them in place
     unread_names: Collection[str] = ()
 
     def __init__(self, columns: Mapping[str, SampleColumn]) -> None:
@@ -83,6 +83,6 @@ class Samples(Dataset[dict[str, Sample]]):
 
 
 def samples_of(columns: Mapping[str, SampleColumn]) -> Samples | ArrayDataset:
-    """An `ArrayDataset` where that will do, since the engine gathers whole batches from it."""
+    """`Samples` if a column is lazy; else an `ArrayDataset`, which is read a batch at a time."""
     has_lazy = any(isinstance(column, Lazy) for column in columns.values())
     return Samples(columns) if has_lazy else ArrayDataset(**columns)

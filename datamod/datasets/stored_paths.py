@@ -16,7 +16,7 @@ class StoredNames:
         self._listings: dict[str, dict[str, list[str]]] = {}
 
     def path(self, root: str, path: str) -> str:
-        """`path`, from `root` and with forward slashes, as the disk spells it."""
+        """`path` as the disk spells it. It is relative to `root`, and has forward slashes."""
         if path.isascii():
             return path
         folder, slash, name = path.rpartition("/")

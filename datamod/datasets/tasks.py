@@ -27,7 +27,7 @@ class FileTask(Protocol):
     def output(self) -> str:
         """The absolute path or the URL of its result: one file, which it writes atomically.
 
-        The last part tells it from the results of other files and settings.
+        Its last component is unique to the input file and the settings.
         """
 
     def __call__(self) -> object: ...
@@ -41,7 +41,7 @@ class Work(NamedTuple):
     threads: int  # if the tasks run in this process
 
 
-TaskOutcome = tuple[FileTask, ConfigError | None]  # with the reason, if it has failed
+TaskOutcome = tuple[FileTask, ConfigError | None]  # a task, and its error if it failed
 Engine = Callable[[Work], Generator[TaskOutcome, None, None]]  # yields outcomes in any order
 
 
@@ -58,7 +58,7 @@ def engine_in_force() -> Engine:
 
 @contextmanager
 def using(engine: Engine) -> Iterator[None]:
-    """Has `run_tasks` use this engine."""
+    """Makes `run_tasks` use this engine inside the block."""
     token = _engine.set(engine)
     try:
         yield
@@ -69,7 +69,7 @@ def using(engine: Engine) -> Iterator[None]:
 def run_tasks(title: str, tasks: Sequence[FileTask], threads: int = 4) -> None:
     """Runs all the tasks, and then raises one error for those that have failed.
 
-    Unless an engine is in force, they run on `threads` threads of this process.
+    Unless `using` has set an engine, they run on `threads` threads of this process.
     """
     if not tasks:
         return

@@ -1,1 +1,1 @@
-"""The built-in options of the dataset group. Each opens its rows, and guesses their fields."""
+"""Presets: the built-in choices for `dataset=`. Each opens its rows, and guesses their fields."""

@@ -156,5 +156,5 @@ def _inputs(fields: Declaration) -> list[str]:
 
 
 def _meaning(dtype: str) -> str:
-    """The width of a number changes nothing, except that uint8 is read as pixels."""
+    """The dtype's family, such as int or float. uint8 stays apart because it is read as pixels."""
     return dtype if dtype == "uint8" else re.sub(r"^(?:u(?=int)|b(?=float))|\d.*", "", dtype)

@@ -62,7 +62,8 @@ class AudioFolderPreset(ListedPreset):
         return {key: columns[0] for key, columns in found.items() if columns}
 
     def _require_whole_files(self, name: str, field: AudioField) -> None:
-        """Refuses a duration column that is shorter than the files, as it may mean to cut them."""
+        """Refuses durations shorter than their files, because the user may mean to cut the
+        files."""
         durations = Times.of("dataset.duration", name, self.rows.column("dataset.duration", name))
         for row, (frames, rate, _) in field.headers.items():
             if 0 < durations.seconds(row, rate) < frames / rate - _SLACK:

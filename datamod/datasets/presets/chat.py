@@ -23,7 +23,8 @@ class ChatPreset(ComposedReader):
         return {"chat": ChatKeys(**self._given())}
 
     def revise(self, trained: Declaration) -> Declaration:
-        """Forgets the checkpoint's columns, as other files may hold conversations differently."""
+        """Drops the checkpoint's column names, because other files may lay out chats
+        differently."""
         if "chat" not in trained:
             return trained
         columns = ("messages", "prompt", "completion", "chosen", "rejected")

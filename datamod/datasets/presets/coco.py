@@ -26,11 +26,11 @@ from datamod.errors import ConfigError, abbreviate, suggest
 from datamod.sources import PackedList, Ragged
 
 _BACKGROUND = "__background__"
-_SLACK = 2  # pixels by which tools' rounding takes a box over the edge
+_SLACK = 2  # pixels by which a box may cross the edge without a note, to allow for rounding
 
 
 class CocoPreset(image_folder.ImageFolderPreset):
-    """Declares the image as a field. Boxes are no kind of field, so it adds them itself."""
+    """Declares the image as a field. No field kind exists for boxes, so this class adds them."""
 
     settled = ("background",)
 
@@ -172,7 +172,7 @@ def _only_annotated(read: dict[Path, Annotations], notes: list[str]) -> dict[Pat
 
 
 def _classes(read: dict[Path, Annotations], option: CocoOptions) -> list[Cell]:
-    """The names of all files' categories. Their ids are not used, as the files may differ."""
+    """The names of all files' categories. Ids are not used, because they may differ by file."""
     names = list(dict.fromkeys(_tidy(name) for each in read.values() for name in each.categories))
     if not names:
         raise ConfigError(f"{next(iter(read))} lists no categories.\nList each one's id and name.")
@@ -191,7 +191,7 @@ def _tidy(name: str) -> str:
 
 
 def _labels(annotations: Annotations, classes: list[Cell]) -> np.ndarray:
-    exact = {name: number for number, name in enumerate(classes)}  # a checkpoint's may be untidy
+    exact = {name: number for number, name in enumerate(classes)}  # saved names may be untidy
     tidy = {_tidy(str(name)): number for name, number in exact.items()}
     numbers = [exact.get(name, tidy.get(_tidy(name), -1)) for name in annotations.categories]
     labels = np.array(numbers, np.int64)

@@ -64,7 +64,7 @@ class HuggingFacePreset(ComposedReader):
             label = only_label([name for name in self._columns if hasattr(features[name], "names")])
         column = self._input([name for name in self._columns if name != label], option.input)
         if label is None and option.label is None and self._loss_masks(column):
-            label = "labels"  # they are made of the ids and the masks
+            label = "labels"  # computed from the token ids and the loss masks
         self.rows.guessed = {"input": column, "label": label}
         declared = self._fields(column, column, label)
         if option.input is None:
@@ -164,7 +164,7 @@ class HuggingFacePreset(ComposedReader):
         )
 
     def _array(self, name: str, is_needed: bool) -> ArrayKeys | None:
-        """The keys of an array field. None for a column with gaps, unless it `is_needed`."""
+        """The keys of an array field. None for a column with nulls, unless it `is_needed`."""
         if not (cells := self.rows.arrow(name)).null_count:
             return ArrayKeys(column=name, dtype=self._dtype(name))
         row = pc.index(cells.is_null(), True).as_py()
@@ -176,8 +176,8 @@ class HuggingFacePreset(ComposedReader):
         return None
 
     def _marks(self, column: str, label: str | None) -> list[str]:
-        """The masks and labels that go with these ids token by token, unlike a translation."""
-        if not Names([column]).first(*TOKEN_NAMES):  # the marks may be of other ids
+        """The mask and label columns that align token by token with the ids in `column`."""
+        if not Names([column]).first(*TOKEN_NAMES):  # the masks may belong to another column of ids
             return []
         lists = [name for name in mark_names(self._columns) if is_list(self.rows.arrow(name).type)]
         has_loss = label == "labels" and (
@@ -207,7 +207,7 @@ class HuggingFacePreset(ComposedReader):
         return np.asarray(pc.list_value_length(self.rows.arrow(name)).fill_null(0))
 
     def _is_alike(self, name: str, column: str) -> bool:
-        """Whether both columns hold whole numbers, as many in each row."""
+        """Whether both columns hold lists of integers, of equal length in each row."""
         are_ids = self.rows.holds_ids(name) and self.rows.holds_ids(column)
         return are_ids and np.array_equal(self._lengths(name), self._lengths(column))
 

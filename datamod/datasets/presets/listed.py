@@ -31,7 +31,7 @@ class ListedPreset(ComposedReader):
 
     rows: FolderRows
     medium = IMAGES
-    voc_task: ClassVar[str] = "Main"  # the folder in ImageSets that has its lists of parts
+    voc_task: ClassVar[str] = "Main"  # the folder in ImageSets that lists Pascal VOC's splits
 
     def open_rows(self, saved: State | None) -> FolderRows:
         listing = self.list_rows()
@@ -71,7 +71,7 @@ class ListedPreset(ComposedReader):
         return {self.medium.key: self.propose_input()} | self._propose_label()
 
     def revise(self, trained: Declaration) -> Declaration:
-        """Finds the columns anew, as a run on a manifest may go on to a folder or another one."""
+        """Finds the columns anew, because the new data may be a folder or a different manifest."""
         fields = {name: as_keys(keys) for name, keys in trained.items()}
         if (name := self.medium.key) in fields:
             kept = {key: value for key, value in fields[name].items() if key not in _OF_THE_FILES}

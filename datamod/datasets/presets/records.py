@@ -90,7 +90,7 @@ class RecordsReader(ComposedReader):
                 if (value := getattr(self._preset, key, None)) is not None:
                     keys[key] = value
             fields[name] = keys
-        for name, options in declared_fields(self.option.fields).items():  # they may have moved
+        for name, options in declared_fields(self.option.fields).items():  # paths may have changed
             given = as_keys(options)
             fields.get(name, {}).update({key: given[key] for key in LOCATING_KEYS if key in given})
         return declared_fields(fields)
@@ -155,7 +155,7 @@ class RecordsReader(ComposedReader):
         dtype = form["dtype"].replace("bfloat16", "float32") if form else None
         for row, (cell, each) in enumerate(zip(cells, arrays)) if form else ():
             is_list = isinstance(cell, list | tuple | int) and each.dtype.kind in "iuf"
-            fits = is_list and np.array_equal(each.astype(dtype), each)  # it has no dtype
+            fits = is_list and np.array_equal(each.astype(dtype), each)  # a list has no dtype
             now = {"dtype": dtype if fits else str(each.dtype), "shape": list(each.shape)}
             resizes = self.context.resizes and has_one_shape
             require_form(f"The {column} of record {row} is", now, form, resizes)
@@ -179,7 +179,7 @@ def with_fields(record: State) -> State:
         fields = {name: {"keys": {"kind": "text", "model_inputs": False, **keys}, "state": state}}
     elif dataset == "huggingface" and (name := rows.get("input")) not in (None, *fields):
         fields = {name: {"keys": {"kind": "array"}, "state": {}}} | fields  # as release 0.1 left it
-    for each in fields.values():  # a text is not ended, as it is in a pack
+    for each in fields.values():  # only packed texts get an end token; a request's do not
         each["keys"].pop("end_token", None)
         each["state"].pop("end_id", None)
     return {**record, "fitted": {"rows": rows, "fields": fields} if fields else fitted}

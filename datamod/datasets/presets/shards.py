@@ -40,12 +40,12 @@ from datamod.errors import ConfigError, show, suggest
 GivenKeys = dict[str, Any]  # of one field, as a user writes them
 _ARRAYS = ("floats", "integers", "array")
 _DTYPES = {"float": "float32", "floats": "float32", "integers": "int64"}
-_NO_CATEGORIES = ("text", "txt", "content", "sentence", "document")  # also without a tokenizer
+_NO_CATEGORIES = ("text", "txt", "content", "sentence", "document")  # never categorical columns
 _CHAT_NAMES = ("messages", "conversations", "conversation", "chosen", "prompt")
 _OF_TOKENS = {"text", "chat"}  # kinds of fields
 _FOR_TOKENS = ("pack", "vocab_size", "max_length", "end_token")
 _FOR_IMAGES = ("size", "channels", "range")
-_REVISED = {"image": _FOR_IMAGES, "text": ("tokenizer", "max_length")}  # under a checkpoint
+_REVISED = {"image": _FOR_IMAGES, "text": ("tokenizer", "max_length")}  # may override a checkpoint
 _LOOKED_AT = 200_000  # rows, to tell whether a column is an id
 
 
@@ -61,7 +61,7 @@ class ShardsPreset(ComposedReader):
         super().__init__(option, context)
         self.guesses_classes = False
         read = [field for field in self.opened.values() if field.options.kind != "label"]
-        # Masks are read with their ids, but have never had a say in the size of a block.
+        # Mask columns are read with their token ids, but do not count toward the size of a block.
         columns = [
             name
             for field in read
@@ -112,7 +112,7 @@ class ShardsPreset(ComposedReader):
         return declared_fields({name: terse(keys) for name, keys in fields.items()})
 
     def revise(self, trained: Declaration) -> Declaration:
-        """Leaves out fields whose columns are missing, as files to evaluate need only the input."""
+        """Leaves out fields whose columns are missing, because evaluation needs only the input."""
         revised: Declaration = {}
         for name, keys in trained.items():
             if not revised or all(map(self.rows.names.get, keys.wanted(name))):
@@ -190,7 +190,7 @@ class Proposal:
         self.offered = [name for name in offered if name not in self.left_out]
         if option.tokenizer is not None:
             self.wish = self._text_column()
-        # A split may go by the text itself, to keep copies on one side.
+        # A split may group by the text itself, to keep duplicates together, so the text stays.
         self.left_out |= self.reserved - {names.get("text"), names.get("txt")}
         takes_nested = self.is_tar or option.columns is not None
         self.kept = {
@@ -311,7 +311,7 @@ class Proposal:
         if column is None:
             self._refuse_conversations(self.offered)
             others = [name for name in self.offered if name not in self.reserved]
-            # The text may be what the split goes by, and then the column that is left is not it.
+            # If the split groups by a text column, the one remaining column may not be the text.
             if len(others) != 1 or self.reserved.intersection(texts):
                 raise ConfigError(
                     f"No column of {show(self.option.path)} is named like a text.\nName it with "

@@ -48,7 +48,7 @@ class TablePreset(ComposedReader):
 
     def open_rows(self, saved: State | None) -> TableRows | FrameRows:
         declared = declared_fields(self.option.fields)
-        # A column named split gives no parts if it is a label.
+        # A column named split does not assign rows to train, val and test if it is a label.
         context = replace(self.context, reserved=(*self.context.reserved, *label_columns(declared)))
         has_chat = any(keys.kind == "chat" for keys in declared.values())
         kind = FrameRows if is_frame(self.option.path) else TableRows
@@ -105,7 +105,7 @@ class TablePreset(ComposedReader):
         return set(self.rows.from_sheet(["ids", named], look).meta["ids"] if named else ())
 
     def _with_those_of_the_label(self, error: StrayWords) -> StrayWords:
-        """Adds the label's stray words to the error, so that one setting mends all columns."""
+        """Adds the label's stray words (text among numbers) to the error, so one fix covers all."""
         strays = {stray.column: stray for stray in error.strays}
         for name in filter(None, map(self.rows.names.get, label_columns(self.declared))):
             try:

@@ -15,7 +15,7 @@ from datamod.datasets.texts.reading import are_lines
 from datamod.errors import ConfigError, suggest
 
 TEXT_NAMES = ("text", "texts", "sentence", "review", "content", "body", "message", "document")
-_LABEL_NAMES = ("category", "sentiment")  # beside the usual ones
+_LABEL_NAMES = ("category", "sentiment")  # in addition to `column_names.LABEL_NAMES`
 _PAIRS = [
     *((f"{stem}{a}", f"{stem}{b}") for stem in ("text", "sentence", "question")
       for a, b in (("", "_pair"), ("", "2"), ("1", "2"), ("_a", "_b"))),

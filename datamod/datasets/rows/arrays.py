@@ -33,11 +33,11 @@ from datamod.errors import ConfigError
 class StoredArrays(HeldRows):
     """Rows whose columns are arrays, which stay in their files.
 
-    Only those whose cells a field asks for are copied into the sheet. An array among `labels` never
-    decides the parts, even if it is named split.
+    An array is copied into the sheet (the in-memory table) only if a field asks for its cells. An
+    array among `labels` never assigns rows to train, val and test, even if it is named split.
     """
 
-    order: Sequence[str] = ()  # of the samples' fields, if that is not the declared one
+    order: Sequence[str] = ()  # the order of a sample's fields, if it is not the declared order
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class StoredArrays(HeldRows):
         return column
 
     def dataset(self, columns: Mapping[str, SampleColumn]) -> MapDataset:
-        """A dataset for each part, end to end, since the engine gathers whole batches from that."""
+        """The samples. Parts become a `ConcatDataset`, which the engine reads a batch at a time."""
         columns = {name: columns[name] for name in self.order or columns}
         has_parts = any(isinstance(each, JoinedArrays) for each in columns.values())
         can_be_cut = all(isinstance(each, JoinedArrays | np.ndarray) for each in columns.values())

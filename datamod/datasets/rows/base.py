@@ -28,7 +28,7 @@ Made = TypeVar("Made")
 
 
 class NamedBytes(io.BytesIO):
-    """A file's content that lies in a cell. Messages call it by `name`."""
+    """A file's bytes that are stored in a cell. `name` stands for the file in messages."""
 
     def __init__(self, content: bytes, name: str) -> None:
         super().__init__(content)
@@ -46,7 +46,7 @@ class Unusable(NamedTuple):
 
     rows: Indices
     reason: str  # it completes "3 of 90 rows", as "have no answer to train on" does
-    fault: str | None = None  # the first one's error, raised unless loader.on_error=skip
+    fault: str | None = None  # the first row's error, raised unless loader.on_error=skip
 
 
 class Parser(Protocol):
@@ -97,14 +97,14 @@ class Block(NamedTuple):
 class FitTally(Protocol):
     """Running statistics of the training rows, such as word counts, added up block by block."""
 
-    name: ClassVar[str]  # with a version, as shards store a tally for each file
+    name: ClassVar[str]  # includes a version, because shards store a tally for each file
 
     @property
     def is_full(self) -> bool:
-        """Whether it has no use for more rows."""
+        """Whether the tally needs no more rows."""
 
     def add(self, block: Block, marks: np.ndarray) -> None:
-        """Blocks come in any order. `marks` has a byte for each row, 0 unless it is trained on."""
+        """Adds a block, in any order. `marks` has a byte for each row, nonzero in training rows."""
 
     def entry(self) -> Entry: ...
 
@@ -113,7 +113,7 @@ class FitTally(Protocol):
 
 
 AnyTally = TypeVar("AnyTally", bound=FitTally)
-Marks = Callable[[int, int], np.ndarray]  # for `FitTally.add`, of the rows from a start to a stop
+Marks = Callable[[int, int], np.ndarray]  # gives `FitTally.add` its marks for a range of rows
 
 
 def marks_of(train: Indices, start: int, stop: int) -> np.ndarray:
@@ -133,7 +133,7 @@ class Rows(ABC):
     unusable: Sequence[Unusable] = ()
     notes: Sequence[str] = ()
     is_held = False  # all rows are in memory, so `parsed` gives one block and costs no extra pass
-    is_request = False  # they are records for a loaded model, so nobody reads their notes
+    is_request = False  # the rows are a request to a loaded model, so nobody reads the notes
     corrected = False  # as `DatasetReader.corrected`
 
     # For fields.
@@ -150,7 +150,7 @@ class Rows(ABC):
     def media(self, name: str, root: str | None = None) -> Sequence[Media]:
         """The file in each cell of a column. Relative paths start at `root`, or beside the table.
 
-        Files on the disk come as a `PackedList` of paths. Workers are given the result, so it holds
+        Files on the disk come as a `PackedList` of paths. Workers get the result, so it must hold
         no open file.
         """
 
@@ -162,14 +162,14 @@ class Rows(ABC):
 
     @abstractmethod
     def holds_numbers(self, name: str) -> bool:
-        """Whether each cell is empty or one number. True also where only a pass could tell."""
+        """Whether each cell is empty or one number. Also True if checking takes a full pass."""
 
     @abstractmethod
     def where(self, row: int) -> str:
         """A row's file and line, for messages."""
 
     def once(self, key: str, make: Callable[[], Made]) -> Made:
-        """Calls `make`, such as to load a tokenizer. The requests to one model share the result."""
+        """Returns `make()`, such as a tokenizer. All requests to one loaded model share it."""
         return make()
 
     def root(self) -> str:
@@ -180,7 +180,7 @@ class Rows(ABC):
         return folder
 
     def outlined(self, parser: Parser) -> Iterable[Block]:
-        """A cheaper `parsed` for tokens, in which only the lowest and highest id may be left.
+        """A cheaper `parsed` for tokens, which may keep only the lowest and highest token id.
 
         The blocks keep their metadata, `lengths`, `breaks`, `untrained` and `reasons`, which shards
         store for each file. Call it inside `remember`.
@@ -201,7 +201,7 @@ class Rows(ABC):
         return ()
 
     def probes(self, rows: Indices | range, count: int) -> list[int]:
-        """Up to `count` of these rows, from all over them, whose media are cheap to look at."""
+        """Up to `count` of these rows, spread over all of them, whose media are cheap to read."""
         return [int(rows[place]) for place in spread(len(rows), count)]
 
     # For the pipeline. These are as in `DatasetReader`.
@@ -216,7 +216,7 @@ class Rows(ABC):
     def packed(
         self, field: Any, state: State, spec: FieldSpec, parts: Parts, option: PackingOptions
     ) -> DatasetReader:
-        """The packs of a field that `HasTokens`. This default is for rows that are held."""
+        """A reader of the packed sequences of a `HasTokens` field. This default needs `is_held`."""
         (block,) = self.parsed(field)
         values = dict(field.values(state))
         dataset = samples_of({"input_ids": values.pop(next(iter(values))), **values})
@@ -224,7 +224,7 @@ class Rows(ABC):
         return pack(dataset, spec, parts, option, self.where, breaks, field.are_conversations)
 
     def fit(self) -> State:
-        """What a later run needs to read these or other files alike, such as a date's order."""
+        """What a later run needs to parse files the same way, such as day-month order."""
         return {}
 
     def fingerprint(self) -> Iterable[bytes]:
@@ -237,8 +237,8 @@ class Rows(ABC):
         return {}
 
     def places_of(self, rows: Indices) -> list[RowPlace] | None:
-        """As in `DatasetReader`, or None to have that work them out from `places`."""
+        """As in `DatasetReader`, or None to let the reader derive them from `places`."""
         return None
 
     def release(self) -> None:  # noqa: B027  (most hold nothing)
-        """Let go of what was read only for `column` or `readable`."""
+        """Frees what was read only for `column` or `readable`."""

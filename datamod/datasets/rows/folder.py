@@ -19,7 +19,7 @@ class FolderRows(HeldRows):
 
     def __init__(self, listing: FileListing, saved: State | None = None) -> None:
         self.listing = listing
-        # These hold names, which are never read as numbers or dates.
+        # These columns hold names, which are never read as numbers or dates.
         self.own_names = list(dict.fromkeys([*listing.columns, "path", "folder"]))
         if listing.sheet is not None:
             self.own_names = [name for name in self.own_names if not listing.sheet.get(name)]

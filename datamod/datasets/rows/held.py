@@ -1,4 +1,4 @@
-"""`HeldRows`, the base of all rows whose cells fit in memory as one `Sheet`."""
+"""`HeldRows`, the base of all rows whose cells fit in memory as one table (a `Sheet`)."""
 
 import os
 from abc import abstractmethod
@@ -29,7 +29,7 @@ _BYTES = ".bytes"  # a table has the Hub's cells of files as the columns NAME.by
 
 
 class HeldRows(Rows):
-    """Rows in one sheet. With a cache, that is read only for results that are not cached yet.
+    """Rows in one sheet. With a cache, the sheet is read only for results that are not cached.
 
     A subclass defines `read_sheet`, and may set `size`, `parts` and `files` after this constructor.
 
@@ -57,7 +57,7 @@ class HeldRows(Rows):
         self._parsed: dict[str, Entry] = {}
         settings = {**settings, "styles": self._styles}
         index = arrays_of(caches, kind, source, files, settings, self._index)
-        # Later entries are tied to this one, so that none vouches for files that changed since.
+        # Later cache keys include this entry, so they never mix two versions of the files.
         self._key = {"rows": index.folder and index.folder.name}
         meta = index.meta
         self.origins = Origins(index.arrays["rows"], meta["files"], index.arrays.get("row_parts"))
@@ -109,10 +109,10 @@ class HeldRows(Rows):
     def from_sheet(
         self, settings: object, read: Callable[[Sheet], Entry], columns: Sequence[str] = ()
     ) -> Entry:
-        """The entry that `read` makes of the sheet, cached under `settings`.
+        """The result of `read(sheet)`, cached under `settings`.
 
-        The cache also keeps the notes that it gave, and the number and date styles of the
-        `columns`.
+        The cache also keeps the notes that `read` added, and the number and date formats (styles)
+        of the `columns`.
         """
 
         def contents() -> Contents:
@@ -149,7 +149,7 @@ class HeldRows(Rows):
         return Entry(draft.joined(), meta)
 
     def media(self, name: str, root: str | None = None) -> Sequence[Media]:
-        from datamod.datasets.images.manifest import paths_in  # it brings Pillow
+        from datamod.datasets.images.manifest import paths_in  # imports Pillow
 
         self.sheet.require_in_all_parts(name)
         cells, named = self.sheet.raw(name), name.removesuffix(_BYTES) + ".path"

@@ -45,7 +45,7 @@ class RecordRows(HeldRows):
         self._kept, self._keeps_json = kept, keeps_json
         self._option, self._context = option, context
         self.spelling = self.once("spelling", lambda: spelling_of(option))
-        self.arrays: dict[str, np.ndarray] = {}  # the columns that are to be read as `stored`
+        self.arrays: dict[str, np.ndarray] = {}  # the columns that `stored` returns
         keys = dict.fromkeys(key for each in records for key in each)
         self.plain = {
             str(key): [as_cell(each.get(key), keeps_json) for each in records] for key in keys
@@ -90,7 +90,7 @@ class RecordRows(HeldRows):
         return self._kept[key]  # type: ignore[no-any-return]
 
     def cells(self, name: str) -> list[Cell]:
-        """A column as it was given. Empty for one that is made of a nested record."""
+        """A column as it was given. Empty for a column flattened from a nested record."""
         keys = (key for each in self._records for key in each if self.names.get(str(key)) == name)
         return [] if (key := next(keys, None)) is None else [r.get(key) for r in self._records]
 
@@ -116,7 +116,7 @@ class RecordRows(HeldRows):
 
 
 def _spelt_alike(records: Sequence[Mapping[Cell, Cell]]) -> Sequence[Mapping[Cell, Cell]]:
-    """The records with one spelling for keys such as Size and size, unless one has both."""
+    """The records with one spelling for keys such as Size and size, unless a record has both."""
     forms = dict.fromkeys(map(tuple, records))
     if len(forms) < 2:
         return records
@@ -128,7 +128,7 @@ def _spelt_alike(records: Sequence[Mapping[Cell, Cell]]) -> Sequence[Mapping[Cel
 
 def as_cell(value: Cell, in_chat: bool = False) -> Cell:
     """The value as a JSON or Parquet file would hold it. Only a chat's images go into cells."""
-    if type(value) in (str, int):  # most are
+    if type(value) in (str, int):  # the common case
         return value
     if isinstance(value, np.datetime64):
         return value.astype("datetime64[us]").item()
@@ -142,7 +142,7 @@ def as_cell(value: Cell, in_chat: bool = False) -> Cell:
     if in_chat and (is_pixels or isinstance(value, bytes)):
         return "data:;base64," + b64encode(_content(value, "image")).decode()
     if isinstance(value, _AS_THEY_ARE):
-        return value if value == value else None  # NaN and NaT are gaps
+        return value if value == value else None  # NaN and NaT are missing values
     if is_pixels:
         return f"<{type(value).__name__}>"
     return None if type(value).__name__ == "NAType" else str(value)
@@ -175,7 +175,7 @@ def _picture(pixels: np.ndarray, name: str) -> Image.Image:
     if pixels.ndim == 3 and pixels.shape[2] == 1:
         pixels = pixels[..., 0]
     if pixels.dtype == np.int64 and pixels.size and 0 <= pixels.min() <= pixels.max() <= 255:
-        pixels = pixels.astype(np.uint8)  # as masks and Python's lists come
+        pixels = pixels.astype(np.uint8)  # masks and Python lists arrive as int64
     try:
         if pixels.ndim > 1 and pixels.size:
             return Image.fromarray(pixels)

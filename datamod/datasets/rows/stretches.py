@@ -1,4 +1,4 @@
-"""Reading a large column one range of rows at a time, with the types that all of it would get."""
+"""Reading a large column one range of rows at a time, typed as if it were read whole."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ from datamod.datasets.tables.infer.numbers import TEXT, trimmed
 from datamod.datasets.tables.io.sheet import Sheet
 from datamod.errors import ConfigError
 
-_AT_ONCE = 1 << 16  # rows, and the different texts that decide a column's kind
+_AT_ONCE = 1 << 16  # rows in one read, and about the most distinct texts that decide a type
 
 
 def without_spaces(rows: Rows, cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
@@ -28,7 +28,7 @@ def without_spaces(rows: Rows, cells: pa.Array | pa.ChunkedArray) -> pa.Array | 
 def typed_stretches(
     name: str, cells: Callable[[int, int], pa.Array], size: int, where: Callable[[int], str]
 ) -> Callable[[int, int], np.ndarray]:
-    """A function like `Sheet.column` for a range of rows. `cells` gives them as stored."""
+    """A function like `Sheet.column` for a range of rows. `cells` gives a range's raw cells."""
 
     def sheet(start: int, stop: int) -> Sheet:
         return Sheet.of(pa.table({name: cells(start, stop)}), lambda row: where(start + row))

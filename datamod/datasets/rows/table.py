@@ -20,7 +20,7 @@ from datamod.datasets.tables.io.partitions import partition_names
 from datamod.datasets.tables.io.read import read_sheet
 from datamod.datasets.tables.io.sheet import DECLARING, Sheet
 
-VERSION = 7  # of how cells are read
+VERSION = 7  # part of the cache key; raise it when cells are read differently
 _READING = {key.name for key in fields(TabularOptions)} - {"path", "cache", "fitted", "num_classes"}
 
 

@@ -1,4 +1,4 @@
-"""Loading a Hugging Face dataset, and joining its splits into one run of rows."""
+"""Loading a Hugging Face dataset, and joining its splits into one sequence of rows."""
 
 import os
 from pathlib import Path
@@ -19,7 +19,7 @@ from datamod.sources.mapped import WatchedFile
 if TYPE_CHECKING:
     from datasets import Dataset, Features
 
-_WATCHED = 8
+_WATCHED = 8  # files that are checked for changes
 
 
 def load_splits(library: ModuleType, option: HuggingFaceOptions) -> dict[str, "Dataset"]:
@@ -72,7 +72,7 @@ def _refuse_job_folder(folder: Path) -> None:
 
 
 def _refuse_misread_files(library: ModuleType, folder: Path, files: dict[str, list[str]]) -> None:
-    """Refuses files whose split=test folder, or whose own classes, load_dataset ignores."""
+    """Refuses files if load_dataset would ignore their split=test folder or their class names."""
     way_out = "Use dataset=shards, which obeys what each file says."
     features = {}
     for split, file in ((split, Path(file)) for split, own in files.items() for file in own):
@@ -95,7 +95,7 @@ def watched_shards(rows: "Dataset") -> list[WatchedFile]:
 def join_splits(
     library: ModuleType, splits: dict[str, "Dataset"], notes: list[str]
 ) -> tuple["Dataset", Parts | None]:
-    """Train, val and test end to end, still memory-mapped; and each one's rows."""
+    """Train, val and test concatenated, still memory-mapped, and the rows of each part."""
     if len(splits) == 1:
         return next(iter(splits.values())).with_format(None), None
     names = {PART_NAMES.get(name.lower()): name for name in reversed(splits)}
@@ -122,7 +122,7 @@ def join_splits(
 
 
 def _require_same_classes(features: dict[str, "Features"], what: str, way_out: str) -> None:
-    """Refuses columns whose classes differ, as joining them would keep only the numbers."""
+    """Refuses columns whose classes differ, because concatenation keeps only the class ids."""
     (first, expected), *others = features.items()
     for split, own in others:
         for column in (name for name in expected if name in own):

@@ -26,7 +26,7 @@ class MappedTable:
 
     @property
     def table(self) -> pa.Table:
-        """The table. Raises if its files have changed, as they would give other rows."""
+        """The table. Raises if its files have changed, because they would give other rows."""
         for file in self._files:
             file.check()
         return self._dataset.data.table

@@ -42,12 +42,12 @@ from datamod.epoch.splits import Parts
 from datamod.errors import ConfigError, import_extra
 from datamod.sources import PackedList, Ragged
 
-MAX_HELD_BYTES = 1 << 28  # of all columns but those of media
+MAX_HELD_BYTES = 1 << 28  # the most to hold in memory, not counting media columns
 _BLOCK_BYTES = 1 << 24
 
 
 class HuggingFaceRows(HeldRows):
-    """Train, val and test end to end. A small dataset is held, and a large one read by batch."""
+    """Train, val and test concatenated. Small data is held in memory; large is read by batch."""
 
     def __init__(
         self, option: HuggingFaceOptions, context: ReadContext, saved: State | None
@@ -56,7 +56,7 @@ class HuggingFaceRows(HeldRows):
         self._notes: list[str] = []
         dataset, self._parts = join_splits(library, load_splits(library, option), self._notes)
         self.features, self._is_corrected = dataset.features, False
-        self.worker_safe = True  # it reads the Arrow files itself, past any code of the dataset's
+        self.worker_safe = True  # it reads the Arrow files itself, and runs no dataset code
         self.guessed: State = {}  # the preset's input and label, for a checkpoint
         self._mapped = MappedTable(dataset, watched_shards(dataset))
         used = [*listed(option.label), *listed(option.drop), *context.reserved]
@@ -114,7 +114,7 @@ class HuggingFaceRows(HeldRows):
     def packed(
         self, field: Any, state: State, spec: FieldSpec, parts: Parts, option: PackingOptions
     ) -> DatasetReader:
-        """As in the base class. Of conversations with images, only the tokens are held."""
+        """As in the base class. For chats with images, only the tokens are held in memory."""
         if self._holds(field):
             return super().packed(field, state, spec, parts, option)
         names = ("input_ids", "labels")
@@ -155,12 +155,12 @@ class HuggingFaceRows(HeldRows):
         values = self.arrow(name := self.names.find(key, name))
         if pa.types.is_nested(values.type):
             raise ConfigError(f"{key}={name} is not one value a row.\nChoose another column.")
-        if names := getattr(self.features[name], "names", None):  # any negative number is a gap
+        if names := getattr(self.features[name], "names", None):  # a negative id is a missing label
             return np.array([*names, None], object)[np.maximum(values.fill_null(-1).to_numpy(), -1)]
         return np.array(without_spaces(self, values).to_numpy(zero_copy_only=False))
 
     def stretches(self, key: str, name: str) -> Callable[[int, int], np.ndarray]:
-        """Gives the column's values from one row to another, as fields read them."""
+        """A function that gives the column's values for a range of rows, as fields read them."""
         cells = self.arrow(name := self.names.find(key, name))
         if pa.types.is_nested(cells.type) or hasattr(self.features[name], "names"):
             column = self.column(key, name)
@@ -179,11 +179,11 @@ class HuggingFaceRows(HeldRows):
         return {name: str(cells[name][int(row)].as_py()) for name in flat}
 
     def fingerprint(self) -> Iterator[bytes]:
-        """Checksums of the cells. The files also hold where and when they were made."""
+        """Checksums of the cells, because the files also record where and when they were made."""
         chunks = (chunk for name in self.features for chunk in self.arrow(name).chunks)
         yield from buffer_checksums(b for chunk in chunks for b in filter(None, chunk.buffers()))
         for name in filter(self.holds_files, self.features):
-            if 0 < len(paths := self._named_files(name)) < self.size:  # else the field has them
+            if 0 < len(paths := self._named_files(name)) < self.size:  # else the field adds them
                 yield from checksums(paths)
 
     def _named_files(self, name: str) -> list[str]:
