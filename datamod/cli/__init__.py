@@ -27,8 +27,8 @@ _USAGE = """usage: datamod COMMAND [--help]
   cache      list or clear what dataset.cache=true has stored
 """
 _COMMANDS = re.findall(r"^  (\w+)", _USAGE, re.MULTILINE)  # each is a module in commands/
-_BROKEN_PIPE = 141  # the status that a shell gives a command that SIGPIPE has ended
-_MEANT = {"fit": "train", "eval": "test", "evaluate": "test", "validate": "test"}
+_BROKEN_PIPE = 141  # the exit code that a shell reports for a command killed by SIGPIPE
+_MEANT = {"fit": "train", "eval": "test", "evaluate": "test", "validate": "test"}  # suggestions
 
 
 def main() -> None:
@@ -55,16 +55,16 @@ def _dispatch(command: str) -> None:
 
 @contextmanager
 def _as_a_command() -> Iterator[None]:
-    """Ends a fault in the settings with its message and status 2, and a closed stdout quietly."""
+    """Exits with a message and code 2 on a config or state error; quietly on a closed stdout."""
     if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # for users' own modules
+        sys.path.append(os.getcwd())  # so that users' own modules can be imported
     try:
         yield
         sys.stdout.flush()
     except BrokenPipeError:
         if not _has_lost_its_reader():  # then it is another pipe, such as a worker's
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # stdout is flushed at exit
         sys.exit(_BROKEN_PIPE)
     except (ConfigError, StateError) as error:
         print(error, *getattr(error, "__notes__", []), sep="\n", file=sys.stderr)

@@ -18,7 +18,7 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def composer_for(command: str, parsed: argparse.Namespace) -> Composer:
-    """Returns the flags' composer, adds --from to `parsed.overrides`, and refuses a sweep."""
+    """Returns the `Composer` for the flags, adds --from to `parsed.overrides`, refuses a sweep."""
     if parsed.config_dir is not None and not Path(parsed.config_dir).is_dir():
         raise ConfigError(f"--config-dir {parsed.config_dir} is not a folder.\nCheck its path.")
     folder = parsed.config_path.resolve() if parsed.config_path else None

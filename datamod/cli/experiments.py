@@ -1,4 +1,4 @@
-"""`--from`: the settings of a YAML file or of a run, as a config for Hydra. It imports no torch."""
+"""Implements `--from`, which starts from the settings of a YAML file or a run. Imports no torch."""
 
 import argparse
 from pathlib import Path
@@ -24,7 +24,7 @@ def add_from_flag(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
 
 
 def with_experiment(path: Path | None, typed: list[str], composer: Composer) -> list[str]:
-    """Returns the overrides that apply the file's settings, and then the typed ones."""
+    """Returns overrides that apply the settings at `path`, followed by the `typed` overrides."""
     if path is None:
         return typed
     settings = _settings(path.expanduser())
@@ -34,7 +34,7 @@ def with_experiment(path: Path | None, typed: list[str], composer: Composer) -> 
     for group in [name for name in (*registry.GROUPS, "sweep") if settings.get(name) is not None]:
         if not isinstance(keys := settings[group], dict):
             choices.append({f"override /{group}": settings.pop(group)})
-        elif group in chosen and group in registry.GROUPS:  # each job of a sweep gets its option's
+        elif group in chosen and group in registry.GROUPS:  # keys for each option
             for option in composer.options(group):
                 kept = _kept(group, keys, option)
                 store(option, kept, group=f"settings_for_{group}", package=f"_global_.{group}")
@@ -52,22 +52,23 @@ def _settings(path: Path) -> Config:
     settings: Any = (
         SavedRun(path).trained if path.is_dir() else OmegaConf.to_container(read_yaml(path))
     )
-    if settings.keys() >= {*registry.DATA_GROUPS}:  # a run's own: a resume has left this in it
+    # A run's config, where a resume leaves ckpt_path.
+    if settings.keys() >= {*registry.DATA_GROUPS}:
         settings.pop("ckpt_path", None)
     return dict(settings)
 
 
 def _option(group: str, keys: Config) -> str:
-    """Returns the option that has these keys, or the first of a group without names."""
+    """Returns the group's option that these keys belong to; for a non-data group, its first."""
     if group not in registry.DATA_GROUPS:
         return next(iter(registry.options_of(group)))
     return str(keys.get("name") or infer_option(group, group, keys, Faults()))
 
 
 def _kept(group: str, keys: Config, option: str) -> Config:
-    """Returns the keys that the file has changed, and that this option takes too."""
+    """Returns the keys that the file has changed from their defaults, and that `option` takes."""
     options, own = registry.options_of(group), _option(group, keys)
-    if not {own, option} <= options.keys():  # one from the user's own config files
+    if not {own, option} <= options.keys():  # an option from the user's own config files
         return {}
     usual = defaults_of(group, own)
     targets = {str((usual | keys).get("_target_")), str(defaults_of(group, option).get("_target_"))}

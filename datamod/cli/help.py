@@ -35,7 +35,7 @@ _WIDEST = 110
 
 
 def help_text(composer: Composer, overrides: list[str]) -> str:
-    """The groups that the overrides name come last, where a terminal still shows them."""
+    """Returns the help. Groups that the overrides name come last, where a terminal shows them."""
     composed = shared_config(composer, overrides)
     config: Any = OmegaConf.to_container(composed)
     choices = config.pop("hydra")["runtime"]["choices"]
@@ -54,7 +54,7 @@ def help_text(composer: Composer, overrides: list[str]) -> str:
 
 
 def _group(group: str, choice: str | None, values: dict[str, Any]) -> Iterator[str]:
-    """`choice` may be a file of the user's, whose keys then tell which option it is."""
+    """Yields a group's help. If `choice` is a user's config file, its keys identify the option."""
     name = values.pop("name", None) if group in registry.DATA_GROUPS else choice
     if name not in registry.options_of(group):
         name = infer_option(group, group, values, Faults())

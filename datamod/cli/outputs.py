@@ -10,7 +10,7 @@ from pathlib import Path
 from datamod.errors import ConfigError
 from datamod.system.atomic_write import write_atomically
 
-_SEARCHED = ("path", "root")  # these keys may name a folder or a pattern
+_SEARCHED = ("path", "root")  # these keys may name a folder or a glob pattern
 
 
 def is_among(out: Path, files: Iterable[str | Path]) -> bool:
@@ -24,9 +24,10 @@ def is_among(out: Path, files: Iterable[str | Path]) -> bool:
 
 
 def is_data(out: Path, config: object, is_output: bool, start: Path = Path()) -> bool:
-    """Returns whether the settings name this file, from the folder `start`.
+    """Returns whether the config names the file `out`, with paths relative to the folder `start`.
 
-    So does a folder or pattern that holds it, unless it `is_output` of an earlier command.
+    A folder or glob pattern that contains `out` counts too, unless `is_output` says that `out` is
+    an earlier command's output.
     """
     if not out.exists():
         return False
@@ -64,7 +65,7 @@ def save_output(flag: str, out: Path, content: bytes) -> None:
 
 
 def has_header(path: Path, header: re.Pattern[bytes]) -> bool:
-    """Returns whether the file exists and begins so, as a command's earlier output does."""
+    """Returns whether the file's first line matches `header`, as an earlier output's does."""
     if not path.is_file():
         return False
     with path.open("rb") as file:

@@ -14,7 +14,7 @@ def claim_folder(config: DictConfig, key: str) -> tuple[Path, list[str]]:
     """Returns the folder for `key`, such as hydra.run.dir, and overrides that make Hydra use it.
 
     A folder that is not named after the time is the user's choice, and may be used again. Under
-    torchrun, a node's ranks and their restarts share one.
+    torchrun, a node's ranks and their restarts share one folder.
     """
     section, _, name = key.rpartition(".")
     written = OmegaConf.to_container(OmegaConf.select(config, section))[name]  # type: ignore

@@ -21,7 +21,7 @@ from datamod.config.rules import check_data_config, check_run_config
 from datamod.errors import ConfigError
 from datamod.training.checkpoints.paths import default_checkpoint
 
-_LAYOUT_KEYS = ("skip_rows", "skip_footer", "encoding", "quoted")  # they describe one file
+_LAYOUT_KEYS = ("skip_rows", "skip_footer", "encoding", "quoted")  # specific to one data file
 _RUN_FILES = (
     "config.yaml",
     "split.npz",
@@ -31,6 +31,7 @@ _RUN_FILES = (
     "checkpoints/*",
     "logs*/*",
 )
+# Matches the config keys whose values are paths.
 _NAMES_FILES = re.compile("path|root|fitted|tokenizer|pretrained|indices|init_from|exclude")
 
 
@@ -68,7 +69,7 @@ class SavedRun:
         self.folder, self._start = folder, Path()
         with suppress(ConfigError, AttributeError):
             self._start = Path(read_yaml(folder / ".hydra" / "hydra.yaml").hydra.runtime.cwd)
-            sys.path.append(str(self._start))  # for users' own modules
+            sys.path.append(str(self._start))  # so that users' own modules can be imported
         self._recorded = with_defaults(to_plain(read_yaml(folder / "config.yaml")))
         self.trained = {
             key: self._with_working_paths(value) for key, value in self._recorded.items()
@@ -99,7 +100,7 @@ class SavedRun:
         return _merged(self.trained, _changes(overrides))
 
     def earlier_config(self, text: str, overrides: list[str]) -> Config:
-        """Returns the config in the YAML `text`. The overrides may only say where files went."""
+        """Returns the config in the YAML `text`. Overrides may only give moved files' paths."""
         for override in overrides:
             if not _NAMES_FILES.search(override.partition("=")[0]):
                 raise ConfigError(
@@ -111,11 +112,11 @@ class SavedRun:
         )
 
     def config_to_apply(self, overrides: list[str]) -> tuple[Config, bool]:
-        """Returns a config for one process that only evaluates, and whether its files are new."""
+        """Returns a config to evaluate in one process, and whether it reads other data files."""
         config, changes = _merged(self.trained, {}), _changes(overrides)
         path = OmegaConf.select(changes, "dataset.path")
         is_mixture = config.get("dataset", {}).get("name") == "mixture"
-        if path is not None and is_mixture:  # read it as the first part
+        if path is not None and is_mixture:  # with the first dataset's keys
             first, *_ = check_data_config(config).parts.values()
             config |= {"dataset": given_keys(first.dataset), "sampler": None}
             if "sampler" in config["batch_sampler"]:
@@ -124,7 +125,7 @@ class SavedRun:
         config["trainer"] = {"precision": (config.get("trainer") or {}).get("precision")}
         config = _merged(config, changes)
         config["loader"] |= {"rank": None, "world_size": None, "device": None, "resident": False}
-        # A misspelt key would predict the run's own file.
+        # Check the keys, because after a misspelt one the run's own data would be predicted.
         check_run_config(config | {"trainer": None, "ckpt_path": None}, imports=False)
         if is_other and (name := config["dataset"]["name"]).endswith("mnist"):
             from datamod.datasets.mnist.reader import require_files
@@ -133,7 +134,7 @@ class SavedRun:
         return config, is_other
 
     def protect(self, out: Path, config: Config, is_output: bool) -> None:
-        """Refuses an `out` that is an input. `is_output` says that it looks like earlier output."""
+        """Refuses an `out` that is an input. `is_output` means it looks like earlier output."""
         if out.is_dir():
             raise ConfigError(f"--out {out} is a folder.\nName a file.")
         if is_data(out, config, is_output):
@@ -144,7 +145,7 @@ class SavedRun:
             raise taken(out, "one of the run's own files")
 
     def _with_working_paths(self, value: Any, names_files: bool = False) -> Any:
-        """Resolves relative paths that lead nowhere from here against the run's starting folder."""
+        """Resolves relative paths that do not exist here against the run's working directory."""
         if isinstance(value, dict):
             return {
                 key: self._with_working_paths(
@@ -204,7 +205,7 @@ def _merged(config: Config, changes: Config | DictConfig) -> Config:
 
 
 def _switch_file(dataset: Config, path: object) -> bool:
-    """Returns whether `path` is another file, and if so unsets the keys that describe the old."""
+    """Returns whether `path` is another file, and if so unsets the keys specific to the old one."""
     old, new = (Path(str(each)).expanduser().resolve() for each in (dataset.get("path"), path))
     if old != new:
         keys = ["path", *_LAYOUT_KEYS]
@@ -212,5 +213,5 @@ def _switch_file(dataset: Config, path: object) -> bool:
             keys.append("delimiter")
         dataset.update({key: None for key in keys if key in dataset})
         if "cache" in dataset:
-            dataset["cache"] = False  # the rows are read once, and an entry would stay for ever
+            dataset["cache"] = False  # the rows are read once, and a cache entry would stay
     return old != new

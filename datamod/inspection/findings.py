@@ -58,8 +58,8 @@ class Log:
     def reading(self, what: str) -> Iterator[None]:
         """Runs a check, and logs any error in it as a gap, so that the other checks go on.
 
-        The first error other than `CannotTell` also becomes a finding. Another one has its message
-        in its gap.
+        The first error other than `CannotTell` also becomes a finding. A later, different error has
+        its message in its gap.
         """
         try:
             yield

@@ -1,4 +1,4 @@
-"""64-bit hashes that are equal for equal samples, batches, rows and files."""
+"""64-bit content hashes of samples, batches, rows and files, to find copies and compare passes."""
 
 import hashlib
 import numbers
@@ -14,7 +14,7 @@ from datamod.inspection.findings import CannotTell
 from datamod.nested import keys_of, part_of
 from datamod.sources.ragged import Flat, spans
 
-_ODD = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9)
+_ODD = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9)  # multipliers for `mix`
 
 
 def hash_value(value: Sample) -> int:
@@ -56,7 +56,7 @@ def as_array(value: Sample) -> np.ndarray:
     """Returns a value as a NumPy array, including sparse, nested, quantized and GPU tensors."""
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
-    # Not numpy(), after which the user's tensor could never be resized.
+    # Avoid numpy(), after which the user's tensor could never be resized.
     with suppress(TypeError, RuntimeError, BufferError):
         return np.from_dlpack(value)
     dense = value.dequantize() if value.is_quantized else value.to_dense()
@@ -98,7 +98,8 @@ def _pieces(value: Sample) -> Iterator[bytes]:
 def _attributes(value: object) -> list[str] | None:
     """Returns a plain object's attribute names, or None.
 
-    Such objects are hashed by attribute, as their pickles differ with the addresses of tensors.
+    Such objects are hashed by attribute, because their pickles differ with the addresses of
+    tensors.
     """
     held = getattr(value, "__dict__", None)
     is_plain = held and not (callable(value) or hasattr(value, "_value_"))

@@ -26,18 +26,18 @@ from datamod.randomness.rewinder import Rewinder
 from datamod.sources.columns import Column, NotArrays, columns_of, flat_columns
 
 ColumnKey = str | int | ArrayLike | None  # --group or --time: a name, or a value for each row
-READ_SAMPLES = 20_000  # of each split, where they must be read one by one
-SCANNED_BYTES = 2 << 30  # of arrays or files, for each check that goes through them
+READ_SAMPLES = 20_000  # the most rows of each split that are read one by one
+SCANNED_BYTES = 2 << 30  # the most that one check reads of arrays or files
 _BLOCK_BYTES = 1 << 19  # stays in the CPU's cache
 
 
 class Inspected:
-    """What all checks share: the data, the log, and ways to read that are undone afterwards."""
+    """What all checks share: the data, the log, and ways to read that restore users' state."""
 
     def __init__(self, factory: Factory) -> None:
         self.factory, self.data, self.settings = factory, factory.data, factory.settings
         self.log = Log()
-        self.not_finite_columns: set[str] = set()  # those that have been reported
+        self.not_finite_columns: set[str] = set()  # columns whose NaN or infinity is reported
         self.twins: dict[tuple[str, str], Indices] = {}  # by split pair: the second's copied rows
         self.near_pairs: list[dict[str, int]] = []  # some near copies: the row in each split
         self.splits = [split for split in PARTS if factory.has(split)]
@@ -78,7 +78,7 @@ class Inspected:
     @contextmanager
     def loader(self, split: str, tunes: bool = False) -> Iterator[DataLoader[Batch]]:
         """A context with the split's loader. `tunes` lets num_workers=auto start workers."""
-        # Otherwise num_workers=auto would start workers, for a few equal batches.
+        # Otherwise num_workers=auto would start workers just to read a few batches.
         arguments: dict[str, Any] = {} if tunes else {"worker_safe": False}
         with self.borrowed(), self.factory.loader(split, **arguments) as loader:
             yield loader
@@ -156,7 +156,7 @@ class Inspected:
     def guesses_label(self) -> bool:
         """Whether the label is only a guess from its position among three or more fields.
 
-        The second of those is often an input, as in (user, item, rating).
+        The second field is then often an input, as in (user, item, rating).
         """
         if self.data.fields or self.settings.dataset.label is not None or self.label is None:
             return False
@@ -226,6 +226,6 @@ def blocks(rows: Indices, row_bytes: float) -> Iterable[Indices]:
 
 
 def normalisers(holder: object) -> list[Any]:
-    """Returns the steps named Normalize in `holder`: ours, torchvision's or Albumentations'."""
+    """Returns the transforms named Normalize in `holder`, of datamod or any other library."""
     named = (value for _, value in walk(holder, "") if type(value).__name__ == "Normalize")
     return [s for s in named if all(getattr(s, key, None) is not None for key in ("mean", "std"))]

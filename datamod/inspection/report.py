@@ -117,7 +117,7 @@ def inspect_data(
         examples: whether to gather samples for the HTML page.
     """
     world_size = require_count("world_size", world_size)
-    if factory.settings.loader.rank is not None:  # such a loader ignores the Trainer's
+    if factory.settings.loader.rank is not None:  # it overrides the Trainer's ranks
         world_size = factory.settings.loader.world_size or world_size
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with (
@@ -139,7 +139,7 @@ def inspect_data(
         if issubclass(each.category, DataWarning):
             message, _, way_out = str(each.message).partition("\n")
             log.finding("loader_warning", message, way_out or "Mend the dataset.")
-        else:  # such as one of the user's dataset, which training would show too
+        else:  # such as a warning from the user's dataset, which training would show too
             warnings.showwarning(each.message, each.category, each.filename, each.lineno)
     for note in factory.data.notes:
         log.remark("files", note)
@@ -160,7 +160,7 @@ def _inspect(
         return None
 
     def by_column(what: str, look: Callable[..., list[T]], column: ColumnKey) -> list[T]:
-        try:  # a wrong name is a fault in the arguments, and not a finding
+        try:  # a wrong column name is an error in the arguments, and not a finding
             return look(inspected, column)
         except CannotTell as reason:
             inspected.log.gap(what, f"Skipped: {reason}.")
@@ -177,7 +177,7 @@ def _inspect(
     epoch = attempt("sampling", plan_epoch, world_size)
     padding = attempt("padding", describe_padding, epoch)
     largest = padding.pop("largest") if padding else None
-    # Before the batches, so that NaN is reported with its row where that is known.
+    # Check the columns before the batches, so that NaN is reported with its row if possible.
     columns = attempt("missing values", describe_columns)
     path = getattr(settings.dataset, "path", None)
     facts = {

@@ -15,6 +15,7 @@ def speed_advice(factory: Factory, loader: DataLoader[Batch]) -> list[str]:
     """Returns lines of advice, the likeliest to help first. Each starts with an override."""
     settings, route = factory.settings, loader.route()
     option, cpus, advice = settings.loader, usable_cpus(), []
+    # "Gathering" indexes arrays for a whole batch at once; "inline" means without workers.
     gathers, is_inline = route.obstacle is None, route.backend == "inline"
     transforms = factory.stages("train")
     if (what := _DECODED.get(settings.dataset.name)) and not settings.dataset.cache:

@@ -1,4 +1,4 @@
-"""Tests whether a transformers model keeps the samples of a pack apart, before it trains on any."""
+"""Tests before training that a transformers model keeps packed samples from seeing each other."""
 
 from contextlib import ExitStack
 
@@ -9,6 +9,7 @@ from datamod.aliases import Batch
 from datamod.collate.packs import sample_bounds
 from datamod.errors import ConfigError
 
+# Token ids of a test pack: its first sample, a replacement for that sample, and its second.
 _FIRST, _OTHER, _SECOND = [5, 6, 7, 8, 9, 10, 5], [9, 10, 5, 6, 7, 8, 9], [7, 8, 6, 10, 9]
 _PACKED = [*range(len(_FIRST)), *range(len(_SECOND))]  # position_ids
 _UNPACKED = list(range(len(_PACKED)))
@@ -19,7 +20,7 @@ def require_samples_apart(
 ) -> None:
     """Refuses a model that takes position_ids, but lets a sample see those before it.
 
-    `positions` are a batch's. The model is tried with as many axes as they have before [B, T].
+    `positions` are a real batch's position_ids. The test gives its own the same axes before [B, T].
     """
     axes = tuple(getattr(positions, "shape", ())[:-2])
     with torch.inference_mode(False):
@@ -30,9 +31,9 @@ def require_samples_apart(
         network = network.module  # the wrapper would wait for the weights' gradients
     was_training = network.training
     network.eval()
-    if _is_sharded(network):  # a backward pass that skips the weights would upset its hooks
+    if _is_sharded(network):  # a backward pass that skips the weights would break sharding hooks
         leaks = _effect(network, packed) > 0
-    else:  # ids can also cross with no gradient, as in hashed n-grams
+    else:  # token ids can also leak with no gradient, as in hashed n-gram embeddings
         leaks = _gradient_crosses(network, packed) or (
             _effect(network, packed) > _effect(network, unpacked) / 10
         )
@@ -56,7 +57,7 @@ def _is_sharded(network: nn.Module) -> bool:
 def _gradient_crosses(network: nn.Module, positions: torch.Tensor) -> bool:
     """Returns whether the second sample's logits have a gradient at the first one's embeddings.
 
-    With no path between them it is exactly zero, in any precision and with any kernel.
+    With no path between them the gradient is exactly zero, in any precision and with any kernel.
     """
     probes = []
 
@@ -81,8 +82,8 @@ def _gradient_crosses(network: nn.Module, positions: torch.Tensor) -> bool:
 def _effect(network: nn.Module, positions: torch.Tensor) -> float:
     """Returns how much the second sample's logits change when the first sample is replaced.
 
-    Experts round differently when other tokens take other routes. So both times, they are given
-    the same inputs in the first sample's place.
+    In a mixture of experts, rounding depends on how the other tokens are routed. So in both passes,
+    the experts get the same inputs at the first sample's positions.
     """
     first_inputs: dict[nn.Module, tuple[Batch, ...]] = {}
 

@@ -11,7 +11,7 @@ from datamod.pipeline.pipeline import DataPipeline
 if TYPE_CHECKING:
     from transformers import TrainingArguments
 
-# The arguments of TRL's own data path, each with what does its job in a pipeline.
+# TRL's data arguments, each with what replaces it in a pipeline.
 _OF_TRL = {
     "assistant_only_loss": "dataset.train_on chooses the tokens, by default the answers",
     "completion_only_loss": "dataset.train_on chooses the tokens, by default the answers",
@@ -47,7 +47,7 @@ def check_data_arguments(pipeline: DataPipeline, args: "TrainingArguments", is_t
     for key, value in vars(pipeline.settings.loader).items():
         if getattr(args, f"dataloader_{key}", value) != value:
             instead[f"dataloader_{key}"] = f"the pipeline has loader.{key}"
-    if args.use_cpu:  # Trainer has then turned it off by itself
+    if args.use_cpu:  # Trainer has then turned pin_memory off itself
         instead.pop("dataloader_pin_memory", None)
     faults = [
         f"{name}={getattr(args, name)!r} has no effect with a pipeline.\nRemove it; {what}."
@@ -56,12 +56,12 @@ def check_data_arguments(pipeline: DataPipeline, args: "TrainingArguments", is_t
     ]
     if faults and is_trl:
         raise ConfigError("\n".join(faults))
-    for fault in faults:  # under a plain Trainer, the pipeline's keys are promised to win
+    for fault in faults:  # a plain Trainer only warns: the pipeline's keys are documented to win
         warnings.warn(fault, DataWarning, stacklevel=4)
 
 
 def take_batch_sizes(pipeline: DataPipeline, args: "TrainingArguments") -> bool:
-    """Copies the pipeline's batch sizes to `args`, and returns whether it sets training's."""
+    """Copies the pipeline's batch sizes to `args`; returns whether it sets the training batches."""
     settings, size = pipeline.settings, pipeline.batch_size
     is_named = settings.batch_sampler.name != "none" or settings.loader.batch_size is not None
     sizes = {"eval": settings.loader.eval_batch_size}

@@ -57,10 +57,10 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
         self._resumed: State | None = None
         self._training_loader: PreparedLoader | None = None
         self._split_loaders: dict[str, PreparedLoader] = {}
-        self._keeps_samples_apart = False  # as far as has been tried
+        self._keeps_samples_apart = False  # True once a packed batch has been checked
         self._finishes: tuple[
             Callable[[Batch], Batch], ...
-        ] = ()  # what the base needs done to a pipeline's batches
+        ] = ()  # conversions of a pipeline's batches that the base Trainer needs
         if pipeline is None:
             super().__init__(*given, **keys)
         else:
@@ -180,7 +180,7 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
         return super().prediction_step(model, inputs, *more, **keys)
 
     def _try_on_first_packs(self, model: torch.nn.Module, inputs: Batch) -> None:
-        """Checks that the model keeps packed samples apart. Only now can a sharded one run."""
+        """Checks that the model keeps packed samples apart. Sharded models cannot run sooner."""
         if self.pipeline and not self._keeps_samples_apart and "cu_seq_lens_q" in inputs:
             whole = model.module if isinstance(model, torch.nn.DataParallel) else model
             name, positions = type(self.model).__name__, inputs.get("position_ids")
@@ -203,7 +203,7 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
         try:
             return pipeline.loader("train", **self._place())
         finally:
-            # Another Trainer would take it for a wish.
+            # Unset it, or another Trainer would take it for the user's setting.
             pipeline.settings.loader.batch_size = None
 
     def _prepared(self, pipeline: DataPipeline, loader: DataLoader[Batch]) -> PreparedLoader:
@@ -241,11 +241,11 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
         length, together = length_of(loader), self.args.gradient_accumulation_steps
         is_over = mark.over or (length is not None and mark.step >= length)
         ours = (mark.epoch + 1, 0) if is_over else (mark.epoch, mark.step)
-        if length is None:  # it takes a resumed stream to be in its first epoch
+        if length is None:  # Trainer takes a resumed stream to be in its first epoch
             loader.first_epoch = ours[0]
             return
         if saved.get("restarted") or loader.host.parts.cursor.is_outdated(saved["train"]):
-            self._own_place = ours  # an epoch began twice, so the steps no longer lead there
+            self._own_place = ours  # an epoch was restarted, so Trainer's step count is overridden
             return
         epoch, steps = divmod(saved["step"], max(math.ceil(length / together), 1))
         if ours != (epoch, steps * together):
@@ -280,7 +280,7 @@ def _model_arguments(batch: Batch, info: Info) -> dict[str, Batch]:
             "Trainer needs batches that are dicts of tensors.\nLet the samples be dicts of the "
             "model's arguments, and use dataset.pack in place of collate=pack."
         )
-    if info.has_pairs:  # neither side is the model's input
+    if info.has_pairs:  # preference pairs: neither answer alone is the model's input
         return dict(batch)
     arguments = {name: v.values if isinstance(v, Padded) else v for name, v in batch.items()}
     if "labels" not in arguments and info.label in arguments:

@@ -87,7 +87,7 @@ class TrlBatches:
         self._keeps_others = not args.remove_unused_columns
         data = pipeline.factory().data.regrouped
         if isinstance(data.reader, CountsTokens) and (tokens := data.reader.tokens) is not None:
-            for rows in data.rows.values():  # now, rather than hours into the run
+            for rows in data.rows.values():  # fail now, rather than hours into the run
                 self._require_within(int(tokens[rows].max(initial=0)))
 
     def conversations(self, arguments: dict[str, Batch]) -> dict[str, Batch]:
@@ -118,7 +118,7 @@ class TrlBatches:
         return joined | others if self._keeps_others else joined
 
     def _mask(self, ids: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        """Returns 1 up to each row's last real token. The padding id may be the end token's."""
+        """Returns 1 up to each row's last real token. Padding and EOS may share an id."""
         is_real = (ids != self._pad_id) | (labels != IGNORED)
         return (is_real.flip(1).cumsum(1) > 0).flip(1).long()
 

@@ -1,1 +1,1 @@
-"""Running many jobs, and comparing them."""
+"""Hyperparameter sweeps: running many training jobs, and comparing their results."""

@@ -1,4 +1,4 @@
-"""The processes that train one job. Lightning starts the other ranks by running this module."""
+"""The processes that train one sweep job. Lightning runs this module to start the other ranks."""
 
 import logging
 import multiprocessing
@@ -30,9 +30,9 @@ log = logging.getLogger("datamod")
 
 
 def registering_script() -> dict[str, str]:
-    """Returns multiprocessing's name for the main module, if that may have registered options.
+    """Returns how multiprocessing can import the user's script, if it may register options.
 
-    A launcher's processes and a job's other ranks would not import it by themselves.
+    A launcher's processes and a job's other ranks would not import the script by themselves.
     """
     if multiprocessing.current_process().name == PROCESS_NAME:
         raise ConfigError(
@@ -70,7 +70,7 @@ def run_job(file: Path, environment: dict[str, str]) -> None:
 
 @contextmanager
 def _as_the_command(file: Path) -> Iterator[None]:
-    """Makes this module the command that Lightning repeats for ranks, in place of the sweep."""
+    """Makes Lightning start the other ranks with this module, and not with the sweep's command."""
     main = sys.modules["__main__"]
     before = main.__spec__, sys.argv
     main.__spec__, sys.argv = __spec__, [__file__, str(file)]

@@ -1,4 +1,4 @@
-"""Working out what a sweep will run, and checking all of it before any of it starts."""
+"""Works out a sweep's jobs, and checks all their configs before any job starts."""
 
 from dataclasses import dataclass
 
@@ -16,11 +16,11 @@ class SweepPlan:
     """A sweep whose settings have been checked."""
 
     overrides: list[str]  # for Hydra
-    keys: list[str]  # those that are swept
+    keys: list[str]  # the swept keys
     grid: list[list[str]]  # each job's overrides; empty for a search
     goal: Goal
     jobs_at_once: int
-    optimizer_keys: tuple[str, ...] = ()  # swept, and in vain if no job takes our optimizer
+    optimizer_keys: tuple[str, ...] = ()  # swept keys that only datamod's optimizer reads
 
     @property
     def is_search(self) -> bool:
@@ -35,7 +35,7 @@ class SweepPlan:
 
 
 def plan_sweep(composer: Composer, typed: list[str], faults: Faults) -> SweepPlan:
-    """Checks every job, and returns the plan. Its faults are raised with the given ones."""
+    """Checks every job, and returns the plan. Raises any faults, together with `faults`."""
     with faults.collect():
         overrides = _with_params(composer, typed, faults)
         config = shared_config(composer, overrides)
@@ -65,14 +65,14 @@ def plan_sweep(composer: Composer, typed: list[str], faults: Faults) -> SweepPla
         at_risk = [] if faults else reach.optimizer_keys(keys, pairs)
         faults.extend(reach.unreached(at_risk, pairs))
         if len({repr(job.get("model", {}).get("_target_")) for job in jobs}) > 1:
-            at_risk = []  # some of the models may take it
+            at_risk = []  # some of the models may use datamod's optimizer
         at_once = plugins.jobs_at_once(hydra, len(points))
     faults.raise_if_any()
     return SweepPlan(overrides, keys, grid, goal, at_once, tuple(at_risk))
 
 
 def _with_params(composer: Composer, typed: list[str], faults: Faults) -> list[str]:
-    """Moves hydra.sweeper.params to the overrides, where they are accepted and checked alike."""
+    """Moves hydra.sweeper.params to the overrides, so that they are checked like typed ones."""
     params = shared_config(composer, typed).hydra.sweeper.get("params") or {}
     given = {space.key_of(line) for line in typed}
     lines = [f"{key}={value}" for key, value in params.items() if space.key_of(key) not in given]

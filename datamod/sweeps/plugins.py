@@ -64,7 +64,7 @@ def jobs_at_once(hydra: DictConfig, points: int) -> int:
         batch = min(sweeper.max_batch_size or points, points)
     if kind_of(launcher) == "JoblibLauncher":
         limit = launcher.n_jobs
-        if limit <= 0:  # joblib counts back from all CPUs, which is -1
+        if limit <= 0:  # n_jobs=-1 means all CPUs, -2 all but one, and so on
             limit += usable_cpus() + 1
         return max(min(batch, limit), 1)
     return max(batch, 1) if kind_of(launcher) == "LocalLauncher" else 1

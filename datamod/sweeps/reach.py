@@ -24,7 +24,7 @@ def optimizer_keys(keys: list[str], jobs: list[Job]) -> list[str]:
 
 
 def unreached(keys: list[str], jobs: list[Job]) -> Iterator[str]:
-    """Yields a fault for each of `optimizer_keys` that the model is known to ignore."""
+    """Yields a fault for each of `keys` (from `optimizer_keys`) that the model surely ignores."""
     modules = [_module_of(config["model"]) for _, config in jobs] if keys else []
     if modules and all(own for own, _ in modules):
         yield from (reaches_nothing(key, str(modules[0][0])) for key in keys)
@@ -45,7 +45,7 @@ def keys_without_effect(runs: list[Run]) -> list[str]:
 
 
 def _module_of(model: Config) -> tuple[str | None, bool]:
-    """Returns the class's name if it has its own optimizer, and whether it is a TaskModule."""
+    """Returns the class name if the model has its own optimizer, and whether it is a TaskModule."""
     if str(model.get("_target_", "datamod.models.")).startswith("datamod.models."):
         return None, False  # known without importing torch
     from datamod.training.tasks.base import TaskModule, has_own_optimizer
@@ -56,7 +56,7 @@ def _module_of(model: Config) -> tuple[str | None, bool]:
 
 
 def _is_idle(key: str, jobs: list[Job]) -> bool:
-    """Returns whether some jobs differ in this key alone, and all those have equal configs."""
+    """Returns whether some jobs differ only in `key`, and all have equal configs or metrics."""
     alike = defaultdict(list)
     for lines, config in {tuple(lines): config for lines, config in jobs}.items():
         others = tuple(line for line in lines if space.key_of(line) != key)

@@ -14,7 +14,7 @@ class Run:
     """One job of a sweep, with its outcome."""
 
     number: int
-    settings: dict[str, str]  # the swept ones
+    settings: dict[str, str]  # the swept keys and their values
     status: Literal["done", "failed", "unfinished", "not run"] = "not run"
     metrics: dict[str, float | None] = field(default_factory=dict)
     seconds: float | None = None
@@ -41,7 +41,7 @@ class Records:
         return self.folder / f"{number}.yaml"
 
     def report(self, number: int, metrics: dict[str, float | None]) -> None:
-        """Saves a job's metrics, apart from its folder, which hydra.sweep.subdir may share."""
+        """Saves a job's metrics outside its folder, which jobs may share (hydra.sweep.subdir)."""
         write_atomically(self.folder / f"{number}.metrics", json.dumps(metrics).encode())
 
     def metrics(self, number: int) -> dict[str, float | None]:
@@ -49,7 +49,7 @@ class Records:
         return dict(json.loads((self.folder / f"{number}.metrics").read_bytes()))
 
     def blame(self, number: int, cause: str) -> None:
-        """Saves why a job failed. The first cause stands, as the other ranks fail because of it."""
+        """Saves why a job failed. Only the first cause is kept: other ranks fail from it."""
         with suppress(FileExistsError), self._cause_file(number).open("xb") as file:
             file.write(cause.encode(errors="backslashreplace"))
 

@@ -1,4 +1,4 @@
-"""Runs that differ only in their fold or seed, which count as one configuration."""
+"""Groups a sweep's runs that differ only in fold or seed, so that their scores are averaged."""
 
 import statistics
 from dataclasses import dataclass
@@ -13,12 +13,12 @@ REPEATING_KEYS = ("split.fold", "split.seed", "seed", "loader.seed")
 class Configuration:
     """The runs that share all swept settings but their fold or seed."""
 
-    settings: dict[str, str]  # the swept ones that its runs share
+    settings: dict[str, str]  # the swept settings that its runs share
     runs: list[Run]
 
     @property
     def done(self) -> list[Run]:
-        """The runs that have ended well."""
+        """The runs that have finished successfully."""
         return [run for run in self.runs if run.status == "done"]
 
     def mean(self, metric: str) -> float | None:
@@ -36,7 +36,8 @@ class Configuration:
 def configurations(runs: list[Run], goal: Goal) -> list[Configuration]:
     """Groups the runs, with the best mean first; [] unless a fold or seed is swept.
 
-    One that lacks a run comes after the whole ones, as it may lack the hardest fold.
+    A group with a run that is not done comes after the complete groups, because it may lack the
+    hardest fold.
     """
     if not any(key in run.settings for run in runs for key in REPEATING_KEYS):
         return []

@@ -1,4 +1,4 @@
-"""Parses a sweep's overrides, and lists the points that `plan_sweep` checks."""
+"""Parses a sweep's overrides, and lists the points (one job's overrides) to check in advance."""
 
 import math
 import random

@@ -17,7 +17,7 @@ from datamod.sweeps.repeats import configurations
 from datamod.sweeps.table import as_csv, means_as_csv, ranked, show_means, show_table
 from datamod.system.atomic_write import write_atomically
 
-_INTERRUPTED = 130
+_INTERRUPTED = 130  # the exit code after SIGINT or SIGTERM
 
 
 def run_sweep(plan: SweepPlan, folder: Path, launch: Callable[[SweepJob], None]) -> int:
@@ -30,10 +30,10 @@ def run_sweep(plan: SweepPlan, folder: Path, launch: Callable[[SweepJob], None])
         launch(job)
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except TrialFailed:  # more than hydra.sweeper.max_failure_rate allows
+    except TrialFailed:  # more failures than hydra.sweeper.max_failure_rate allows
         pass
     except ValueError as error:
-        if "No trials are completed" not in str(error):  # Optuna's, in search of the best
+        if "No trials are completed" not in str(error):  # Optuna found no best trial
             raise
     finally:
         signal.signal(signal.SIGTERM, on_terminate)

@@ -74,7 +74,7 @@ def _shown(metrics: list[str]) -> list[str]:
 
 def _written(rows: list[list[object]]) -> bytes:
     text = io.StringIO()
-    # With every text in quotes, a ";" cannot start a cell where that is the separator.
+    # With every text quoted, a ";" cannot start a new cell where ";" is the separator.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerows([inert(cell) for cell in row] for row in rows)
     return text.getvalue().encode(errors="backslashreplace")

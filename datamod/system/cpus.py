@@ -17,10 +17,10 @@ def usable_cpus() -> int:
 
 
 def cpus_per_rank(local_ranks: int | None = None) -> int:
-    """Returns this process's share of the CPUs. torchrun's count of `local_ranks` comes first."""
+    """Returns this rank's share of the CPUs. LOCAL_WORLD_SIZE overrides `local_ranks`."""
     usable, under_torchrun = usable_cpus(), _count_in("LOCAL_WORLD_SIZE")
     ranks = under_torchrun or local_ranks or 1
-    # Slurm may have bound this task to its share already, so only its own totals are divided.
+    # Slurm may have bound this task to its share already, so divide Slurm's own totals.
     total = _count_in("SLURM_CPUS_ON_NODE") or usable
     if for_each_task := _count_in("SLURM_CPUS_PER_TASK"):
         tasks = ranks_on_node(_count_in("SLURM_NTASKS") or ranks)
@@ -42,13 +42,13 @@ def _count_in(*variables: str) -> int:
 
 
 def foreign_start_method() -> str | None:
-    """Returns a start method under which no ordinary child starts, such as joblib's "loky"."""
+    """Returns multiprocessing's start method if it is a third party's, such as joblib's "loky"."""
     method = multiprocessing.get_start_method(allow_none=True)
     return None if method in ("fork", "spawn", "forkserver") else method
 
 
 def _quotas() -> list[float]:
-    """Returns the CPU quotas of this process's cgroups and their parents, of either version."""
+    """Returns the CPU quotas of this process's cgroups (v1 or v2) and their parents."""
     own = ["/"]
     with suppress(OSError):
         own += [line.split(":", 2)[-1] for line in _OWN_CGROUPS.read_text().splitlines()]

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 
 def hiding_log_lines(logger: str, *phrases: str) -> ExitStack:
-    """Returns a context, in force at once, that drops the logger's lines with any such phrase."""
+    """Drops the logger's lines with any of `phrases`, from now until the context exits."""
 
     def keeps(record: logging.LogRecord) -> bool:
         return not any(phrase in record.getMessage() for phrase in phrases)

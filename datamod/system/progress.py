@@ -13,7 +13,7 @@ def progress_bar(text: str, total: float | None) -> Iterator[Callable[[float], N
 
     console = Console(stderr=True)
     shown = console.is_terminal or console.is_jupyter
-    # It is drawn by the caller's thread: one of its own could hold a lock while workers are forked.
+    # The caller's thread draws the bar: a refresh thread could hold a lock during a fork.
     with Progress(console=console, transient=True, auto_refresh=False, disable=not shown) as bar:
         task, drawn = bar.add_task(escape(text), total=total), 0.0
 

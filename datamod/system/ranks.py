@@ -1,4 +1,4 @@
-"""Telling the first of a job's processes from the others, before they have joined up."""
+"""Tells rank 0 from a job's other processes, even before the process group is initialised."""
 
 import os
 

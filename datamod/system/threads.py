@@ -1,4 +1,4 @@
-"""Work on threads, with the results in order."""
+"""A thread-pool map that keeps the items' order and reads only a few items ahead."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -13,7 +13,7 @@ _AHEAD = 8  # items for each thread, to keep it busy while more are being read
 def in_order(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Generator[tuple[Item, Result], None, None]:
-    """Yields each item with `work(item)`, in memory that does not grow with their number.
+    """Yields each item with `work(item)`, in memory that does not grow with the number of items.
 
     The threads end with the iteration, and so before any worker is forked.
     """

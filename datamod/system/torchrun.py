@@ -1,4 +1,4 @@
-"""What a process can know of its earlier attempts, when torchrun starts it again."""
+"""Lets a process that torchrun has restarted recover values from its first attempt."""
 
 import hashlib
 import os

@@ -42,7 +42,7 @@ class DataWait(Callback):
         self._epoch_began = self._clock(trainer)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self.on_train_epoch_start(trainer, module)  # Lightning skips it on a mid-epoch resume
+        self.on_train_epoch_start(trainer, module)  # Lightning skips that on a mid-epoch resume
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         waited = _seconds_waited(trainer.train_dataloader) - self._waited_before
@@ -53,7 +53,7 @@ class DataWait(Callback):
             return
         for logger in trainer.loggers:
             logger.log_metrics({"train/data_wait": waited / elapsed}, trainer.global_step)
-        if self._waited > 60:  # advise a long run before it ends
+        if self._waited > 60:  # seconds; a long run gets its advice before it ends
             self._advise(trainer)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:

@@ -24,7 +24,7 @@ class Goal:
 
     metric: str
     direction: str
-    is_required: bool  # whether a run must log it; a grid may hold runs without validation
+    is_required: bool  # whether a run must log the metric; a grid may have runs without validation
 
     @classmethod
     def of(cls, config: Config | DictConfig, is_search: bool) -> "Goal":
@@ -47,7 +47,7 @@ class Goal:
         return cls(metric, direction, is_search or config.get("metric") is not None)
 
     def on_validation(self) -> "Goal":
-        """Returns the goal with val/ for test/, as choosing by test rows would bias their score."""
+        """Returns the goal with val/ in place of test/: selecting on test biases its score."""
         return Goal(re.sub("^test/", "val/", self.metric), self.direction, self.is_required)
 
     def prefers(self, value: float, best: float | None) -> bool:

@@ -23,8 +23,9 @@ class LogSettings(Callback):
         self._settings = _flat(publishable(others))
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        # Lightning next logs `module.hparams`, and MLflow refuses a second value for a name. Then
-        # it saves the loggers, which is the only time that TensorBoard's writes hparams.yaml.
+        # Lightning next logs `module.hparams`, and MLflow refuses a second value for a name.
+        # Lightning then saves the loggers, which is the only time that TensorBoardLogger writes
+        # hparams.yaml.
         settings = {key: v for key, v in self._settings.items() if key not in module.hparams}
         for logger in trainer.loggers:
             try:
@@ -52,8 +53,8 @@ class EpochLoss(Callback):
 
     def __init__(self) -> None:
         self._epoch, self._step = 0, 0
-        # Each holds the loss's sum and count. An unfinished step is kept apart, as a resume repeats
-        # its batches.
+        # Both hold the loss's sum and count. An unfinished step is kept apart, because a resume
+        # repeats its batches.
         self._of_epoch = torch.zeros(2, dtype=torch.float64)
         self._of_step: torch.Tensor | int = 0
 

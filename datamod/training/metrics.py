@@ -10,7 +10,7 @@ from lightning import Trainer
 
 
 def loader_names(trainer: Trainer) -> list[str]:
-    """Returns the names of the loaders being evaluated, by `dataloader_idx`; [] for a lone one."""
+    """Returns the evaluated loaders' names, by `dataloader_idx`; [] for a single loader."""
     loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
     if isinstance(loaders, list | tuple):
         return [str(number) for number in range(len(loaders))]
@@ -26,8 +26,8 @@ class Scores(torchmetrics.Metric):
     """
 
     loss_sum: torch.Tensor
-    rows: torch.Tensor  # for each class
-    hits: torch.Tensor
+    rows: torch.Tensor  # the number of rows of each class
+    hits: torch.Tensor  # the true positives of each class
     baseline_sum: torch.Tensor
 
     def __init__(self, classes: int, mean: torch.Tensor | None = None) -> None:
@@ -39,7 +39,8 @@ class Scores(torchmetrics.Metric):
             self.add_state(name, torch.zeros(classes or 1, dtype=torch.long), dist_reduce_fx="sum")
 
     def update(self, mean_loss: torch.Tensor, outputs: torch.Tensor, targets: torch.Tensor) -> None:
-        # Not in place: under ddp_spawn these start out in memory that all ranks share.
+        # Not in place: under ddp_spawn the metric's states start out in memory that all ranks
+        # share.
         self.loss_sum = self.loss_sum + mean_loss * len(targets)
         if self.classes:
             self.rows = self.rows + targets.bincount(minlength=self.classes)

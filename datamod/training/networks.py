@@ -16,6 +16,7 @@ from datamod.errors import ConfigError, annotate
 from datamod.nested import keys_of, part_of
 
 MAX_GENERATED_TOKENS = 256  # unless the model's generation_config has a limit
+# Arguments that give a model its output size.
 _FACTS_OF_OUTPUTS = {"num_classes", "out_features", "info"}
 _ONE_INPUT = ("segmentation", "detection", "windows")  # never called as network(**batch)
 
@@ -27,12 +28,12 @@ class Arguments(dict[str, Batch]):
 def factory_sizes(spec: Config, info: Info) -> dict[str, int]:
     """Returns the size arguments, such as num_classes, to pass in a model factory's `**kwargs`.
 
-    This serves functions such as timm.create_model, whose signature does not name them.
+    This serves functions such as timm.create_model, whose signature does not name those arguments.
     """
     label_shape = info.shapes.get(info.label or "", (None,))
     outputs = info.num_classes or element_count(label_shape)
     if info.label == "labels" and info.kind == "text" and not info.classes and label_shape:
-        outputs = len(info.targets or ()) or None  # a text's length is no output count
+        outputs = len(info.targets or ()) or None  # the labels' length is not the number of outputs
     target = locate("model._target_", spec["_target_"])
     is_function = inspect.isfunction(target) or inspect.ismethod(target)
     if not is_function or outputs is None or info.kind == "windows":
@@ -103,7 +104,7 @@ def takes_batch(network: nn.Module, info: Info, *names: str) -> bool:
 
 
 def ignored_inputs(network: nn.Module, info: Info, inputs: list[str]) -> list[str]:
-    """Returns those of the declared `inputs` that the network would not use."""
+    """Returns the names among the declared `inputs` that the network would not use."""
     if not takes_batch(network, info):
         return inputs[1:]
     return [name for name in inputs if name not in _parameters(network)]
@@ -120,7 +121,7 @@ def model_arguments(network: nn.Module, batch: Mapping[str, Batch], info: Info) 
     arguments = Arguments()
     for name, value in batch.items():
         is_extra = name in fields and fields[name].kind in ("number", "raw", "label")
-        is_extra |= name == "token_type_ids"  # some tokenizers give them to models that take none
+        is_extra |= name == "token_type_ids"  # tokenizers may add it for any model
         if name in parameters or (takes_any and not is_extra):
             if isinstance(value, Packed):
                 raise ConfigError(

@@ -47,8 +47,9 @@ class Optimization:
             spec["mode"] = self.goal.direction[:3]
         scheduler = _built("scheduler", spec, optimizer)
         if isinstance(scheduler, ReduceLROnPlateau):
-            # `FollowMetric` steps it. Lightning would do so after the epoch's checkpoint, and a
-            # resume would miss that step.
+            # `FollowMetric` steps this scheduler, and the huge frequency keeps Lightning from doing
+            # so. Lightning would step it after the epoch's checkpoint, and a resume would miss that
+            # step.
             return {"scheduler": scheduler, "monitor": "", "frequency": sys.maxsize}
         default = "step" if counts_steps else "epoch"
         return {"scheduler": scheduler, "interval": interval or default}
@@ -85,7 +86,7 @@ def _without_nones(spec: Config) -> Config:
 
 
 def _built(group: str, spec: Config, subject: object) -> Any:
-    """Builds the group's target, passing `subject` as its `optimizer` or else first argument."""
+    """Builds the group's `_target_`, passing `subject` as `optimizer` or as the first argument."""
     make = build(group, spec | {"_partial_": True})
     try:
         is_named = "optimizer" in open_parameters(group, spec)

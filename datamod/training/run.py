@@ -60,11 +60,12 @@ def fit(
     """
     plain = with_defaults(to_plain(config))
     checkpoint = checkpoint_to_resume(plain, folder)
-    if checkpoint and is_url(checkpoint) and "$" in checkpoint:  # Lightning would log its secret
+    # Lightning would log the URL's secret.
+    if checkpoint and is_url(checkpoint) and "$" in checkpoint:
         checkpoint = str(local_path("ckpt_path", checkpoint))
     plain["ckpt_path"] = checkpoint
     saved, record = check_checkpoint(plain), RunRecord()
-    # A resume may yet be refused, and the first run's files must then stay as they are.
+    # A resume may still be refused, and the folder's files must then stay unchanged.
     in_place = checkpoint is not None and (folder / "config.yaml").exists()
     once_accepted = LambdaCallback(on_train_start=partial(_record_config, plain, folder))
     steps_kept = KeepSteps(plain, folder)
@@ -92,7 +93,7 @@ def fit(
         _describe(data)
         if checkpoint is None:
             keep_earlier_checkpoint(folder)
-            if any(Path(trainer.default_root_dir).glob("hpc_ckpt_*")):  # of a run that has ended
+            if any(Path(trainer.default_root_dir).glob("hpc_ckpt_*")):  # left by a finished run
                 load_no_checkpoint(trainer)
         if not in_place:
             _record_setup(plain, data, folder)
@@ -122,7 +123,7 @@ def _sized_model(
     try:
         return build(sizes)
     except (TypeError, ValueError) as error:
-        # `**kwargs` does not say what a function takes, so only a refusal can tell.
+        # A function with `**kwargs` does not say what it takes, so only its error can tell.
         if not any(name in str(error) for name in sizes):
             raise
     return build({})
@@ -137,11 +138,11 @@ def _final_metrics(
 ) -> tuple[dict[str, float], int]:
     """Returns the metrics of the final weights, and the number of steps.
 
-    With early stopping they are those of the best weights.
+    With early stopping the metrics are those of the best weights.
     """
     metrics: dict[str, Any] = dict(trainer.callback_metrics)
     steps = int(metrics.get("_steps", trainer.global_step))
-    was_spawned = steps != trainer.global_step  # this process's trainer has then taken no step
+    was_spawned = steps != trainer.global_step  # under ddp_spawn, this trainer took no step
     if was_spawned and "logger" not in config["trainer"]:
         trainer.loggers = []  # newly spawned ranks would erase the log of the training
     load_no_checkpoint(trainer)

@@ -1,4 +1,4 @@
-"""The callback that records which batches each step took, and applies `skip_steps`."""
+"""Records which batches each step took, for `datamod trace`, and applies `skip_steps`."""
 
 import logging
 import math
@@ -38,8 +38,8 @@ class KeepSteps(Callback):
     def __init__(self, config: Config, folder: Path) -> None:
         self._config, self._folder = config, folder
         self._skipped: list[list[int]] = []  # the first and the last step of each range
-        self._leg: str | None = None
-        self._has_begun = False  # until then, `_leg` is the checkpoint's
+        self._leg: str | None = None  # the id of the `Leg`: the run since its last start or resume
+        self._has_begun = False  # while False, `_leg` is the id from the checkpoint
         self._epoch_steps: EpochSteps | None = None
 
     def state_dict(self) -> State:
@@ -126,7 +126,7 @@ def _way_back(folder: Path, step: int) -> str:
     """Returns advice that names the run's latest checkpoint from before `step`."""
     taken: dict[Path, int] = {}
     for path in folder.rglob("*.ckpt"):
-        if not path.name.startswith("earlier_"):  # those may be another run's
+        if not path.name.startswith("earlier_"):  # these may belong to another run
             with suppress(ConfigError):
                 taken[path] = read_checkpoint(path)["global_step"]
     if early := [path for path in taken if taken[path] <= step]:
@@ -141,7 +141,8 @@ def _way_back(folder: Path, step: int) -> str:
 def _current_step(trainer: Trainer) -> int:
     """Returns the number of the current step.
 
-    Under manual optimization it counts batches, as the module may step any number of times in each.
+    Under manual optimization batches are counted, because the module may step its optimizers any
+    number of times in each batch.
     """
     if trainer.lightning_module.automatic_optimization:
         return int(trainer.global_step)
@@ -149,11 +150,11 @@ def _current_step(trainer: Trainer) -> int:
 
 
 def _loader_mark(trainer: Trainer) -> list[Any]:
-    """Returns the loader's latest `Bookmark` as a list, without a sampler's own state."""
+    """Returns the loader's resume position (`Bookmark`) as a list, without a sampler's state."""
     return list(_progress(trainer).last.without_state())
 
 
 def _progress(trainer: Trainer) -> Progress:
     progress = pipeline_of(trainer).cursor.progress
-    assert progress is not None  # a pass has begun
+    assert progress is not None  # the loader's iteration has begun
     return progress

@@ -1,7 +1,7 @@
 """The format of a run's steps.jsonl, from which the batches of any step can be found again.
 
 Each start or resume appends a `Leg`. Each epoch appends an `EpochSteps` when it begins, and another
-when it ends. Nothing is ever removed, as any checkpoint may yet be resumed.
+when it ends. Nothing is ever removed, because any checkpoint may still be resumed.
 """
 
 import json
@@ -21,7 +21,7 @@ class Leg:
     """The part of a run from one start or resume to the next."""
 
     id: str  # also stored in its checkpoints
-    after: str | None  # the id in the checkpoint that it resumed
+    after: str | None  # the id of the leg whose checkpoint this one resumed
     ckpt_path: str | None
     config: str  # the seed and the data's groups, as YAML
     world_size: int
@@ -37,12 +37,12 @@ class EpochSteps:
     leg: str
     step: int  # the number of the first step
     epoch: int  # the loader's epoch
-    position: int  # the loader's position before the first batch
+    position: int  # the draws that all ranks had used before the first batch
     batch: int  # the Trainer's number for that batch
     end: int | None  # the Trainer's number for the batch after the last, if known
-    accumulation: int
-    known: list[Any]  # the loader's latest `Bookmark`, with the checksum of a user's sampler
-    has_ended: bool = False  # until then, `end` is only where the epoch would end
+    accumulation: int  # the Trainer's accumulate_grad_batches
+    known: list[Any]  # the resume position (`Bookmark`), with the checksum of a user's sampler
+    has_ended: bool = False  # while False, `end` is only where the epoch would end
 
     def batches_of(self, step: int) -> range:
         """Returns the Trainer's numbers for the batches of `step`.
@@ -57,7 +57,7 @@ class EpochSteps:
 def append(folder: Path, entry: Leg | EpochSteps) -> None:
     """Appends an entry to the folder's steps.jsonl."""
     with (folder / FILE).open("a") as file:
-        # A leg starts on a new line, also if a kill has cut the last one short.
+        # A leg starts on a new line, even if a kill has cut the last line short.
         lead = "\n" if isinstance(entry, Leg) and file.tell() else ""
         file.write(lead + json.dumps({"version": VERSION, **asdict(entry)}) + "\n")
 
@@ -93,7 +93,7 @@ def _read(folder: Path) -> list[tuple[Leg, list[EpochSteps]]]:
     for line in (folder / FILE).read_bytes().splitlines() if (folder / FILE).exists() else ():
         try:
             entry = json.loads(line)
-        except ValueError:  # it is empty, or a kill has cut it short
+        except ValueError:  # the line is empty, or a kill has cut it short
             continue
         require_version(entry, VERSION, "step record")
         del entry["version"]

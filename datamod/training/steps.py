@@ -22,7 +22,7 @@ class SeedEachStep(Callback):
         self.seed, self._rank = seed, 0
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        # Tensor-parallel peers work on one batch, and so must draw alike.
+        # Tensor-parallel peers work on one batch, and so need the same random numbers.
         self._rank = (trainer.distributed_sampler_kwargs or {}).get("rank", trainer.global_rank)
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
@@ -37,7 +37,7 @@ class SeedEachStep(Callback):
 class FinalStep(Callback):
     """Adds the metrics `_steps` and `_validated` (whether the final weights were validated).
 
-    Metrics are used because they come back from spawned processes.
+    Metrics are used because Lightning returns them from spawned processes to their parent.
     """
 
     validated_at: int | None = None

@@ -74,6 +74,7 @@ class Supervised(TaskModule):
         if hasattr(network, "main_input_name"):  # transformers loads a model with dropout off
             network.train()
         labels = info.labels or []
+        # Maps each label value to its class number; None if the values are 0, 1, 2, ... already.
         self._codes = (
             None if labels == list(range(len(labels))) else {v: n for n, v in enumerate(labels)}
         )
@@ -119,7 +120,7 @@ class Supervised(TaskModule):
     def transfer_batch_to_device(
         self, batch: Batch, device: torch.device, loader_index: int
     ) -> Batch:
-        if device.type == "mps":  # which has no float64
+        if device.type == "mps":  # MPS has no float64
             batch = map_leaves(
                 batch, "float", lambda t: t.float() if t.dtype == torch.double else t
             )
@@ -213,7 +214,7 @@ class Supervised(TaskModule):
             loss = nn.functional.binary_cross_entropy_with_logits(outputs, targets)
         elif not self._classes:
             loss = nn.functional.mse_loss(self._scaled(outputs), self._scaled(targets))
-        else:  # the mean of nothing is NaN
+        else:  # the mean loss of no targets would be NaN
             loss = nn.functional.cross_entropy(outputs, targets) if len(targets) else outputs.sum()
         return loss, outputs, targets
 

@@ -21,9 +21,9 @@ class TokenBatch(NamedTuple):
     """The inputs and next-token targets of a causal model. Each tensor is [rows, length]."""
 
     ids: torch.Tensor
-    targets: torch.Tensor  # the token that follows each place, or IGNORED
-    mask: torch.Tensor | None = None  # of the real tokens; padding at the right needs none
-    # Position ids of packed rows. They stay on the CPU, so finding sample bounds stalls no GPU.
+    targets: torch.Tensor  # the token that follows each position, or IGNORED
+    mask: torch.Tensor | None = None  # 1 for real tokens; right padding needs no mask
+    # Position ids of packed rows. They stay on the CPU, so finding sample bounds needs no sync.
     positions: torch.Tensor | None = None
     # A processor's other model arguments, such as pixels. Such a batch is never sliced.
     processed: Mapping[str, Batch] | None = None
@@ -31,7 +31,8 @@ class TokenBatch(NamedTuple):
     def arguments(self) -> dict[str, Batch]:
         """Returns the model's keyword arguments.
 
-        The key-value cache is off, as it would make the model ignore where packed samples start.
+        The key-value cache is off, because it would make the model ignore where packed samples
+        start.
         """
         arguments = {"input_ids": self.ids, "use_cache": False}
         if self.processed is not None:
@@ -91,7 +92,7 @@ def token_batch(batch: Mapping[str, Batch], info: Info) -> TokenBatch:
     if mask is not None:  # a row's first token must not be predicted from padding
         mask, positions = _values(mask), None
         labels = labels.masked_fill((mask == 0) | (mask.cumsum(1) == 1), IGNORED)
-    if positions is not None:  # nor from the sample before it
+    if positions is not None:  # nor a packed sample's first token from the previous sample
         positions = _values(positions).cpu()
         starts = (positions == 0).to(labels.device, non_blocking=labels.is_cuda)
         labels = labels.masked_fill(starts, IGNORED)

@@ -1,4 +1,4 @@
-"""Saves the tokenizer beside a trained language model."""
+"""Saves the tokenizer beside a trained language model, so that `from_pretrained` finds both."""
 
 import logging
 from contextlib import suppress
@@ -17,7 +17,7 @@ log = logging.getLogger("datamod")
 def save_tokenizer(pipeline: DataPipeline, pretrained: str, folder: Path) -> None:
     """Saves dataset.tokenizer or dataset.processor, with the chat template that training used.
 
-    Data that came as ids gets the pretrained model's own tokenizer, if that has one.
+    Data that came as ids gets the pretrained model's own tokenizer, if the model has one.
     """
     data = pipeline.factory().data
     parts = data.members.values() or [data]
@@ -26,12 +26,12 @@ def save_tokenizer(pipeline: DataPipeline, pretrained: str, folder: Path) -> Non
         chat = next(each for each in datasets if hasattr(each, "processor"))
         _save_named(chat, folder, processor.loaded)
     elif named := [each for each in datasets if getattr(each, "tokenizer", None)]:
-        # A mixture's parts share a vocabulary, but only its chats have a template.
+        # A mixture's parts share a vocabulary, but only its chat datasets have a template.
         _save_named(max(named, key=lambda each: hasattr(each, "template")), folder)
     elif pretrained and not data.input_state.get("vocabulary"):
         with suppress(Exception):  # the libraries raise many kinds
             tokenizer = _load(pretrained)
-            if len(tokenizer) > len(tokenizer.all_special_ids):  # without files it loads empty
+            if len(tokenizer) > len(tokenizer.all_special_ids):  # it loads empty if it has no files
                 tokenizer.save_pretrained(folder)
 
 
@@ -51,7 +51,7 @@ def _load(name: str) -> Any:
     import transformers
 
     path = stored_path(name)
-    if path.is_file() and path.name != "tokenizer.json":  # the files beside it are not its own
+    if path.is_file() and path.name != "tokenizer.json":  # neighbouring files are not its own
         return transformers.PreTrainedTokenizerFast(tokenizer_file=str(path))
     source = (path.parent if path.is_file() else path) if path.exists() else name
     return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)

@@ -70,8 +70,8 @@ def as_config_errors(config: Config) -> Iterator[None]:
 def _is_refusal(error: Exception) -> bool:
     if isinstance(error, MisconfigurationException):
         return True
-    # Some settings, such as val_check_interval, are refused with a plain ValueError during the
-    # fit. Only the place where it was raised tells it from an error in the user's model.
+    # Some settings, such as val_check_interval, are refused with a plain ValueError during the fit.
+    # Only the module that raised it tells it from an error in the user's model.
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     return bool(frame.f_globals["__name__"].startswith("lightning"))
 
@@ -102,18 +102,18 @@ def build_trainer(
         DataWait(),
         LogSettings(config),
         EpochLoss(),
-        *ours,  # these may refuse a resume, and the run's row losses must then stay as they are
+        *ours,  # these may refuse a resume, so they run before row_losses.npz is rewritten
         *([KeepRowLosses(folder)] if config["row_losses"] else []),
         *listed,
         *([follower] if follower else []),
-        SaveBetweenSteps(  # last, so that it saves the others' state after the step
+        SaveBetweenSteps(  # last, so that it saves the other callbacks' state after the step
             folder / "checkpoints" / "last.ckpt" if may_save else None,
             every=config["checkpoint_every"] if saves else None,
             after_validation=saves and "val_check_interval" in given,  # an epoch may never end
         ),
     ]
     if saves:
-        # Left to itself it would save only after validating, and so might miss the final weights.
+        # By default ModelCheckpoint saves only after validating, and might miss the final weights.
         options: Config = {"enable_version_counter": False, "save_on_train_epoch_end": True}
         callbacks.append(ModelCheckpoint(folder / "checkpoints", "last", **options))
     defaults: Config = {
@@ -131,7 +131,7 @@ def build_trainer(
 def _log_folder(folder: Path, is_resumed: bool) -> str:
     """Returns the name of the CSV logger's folder.
 
-    A resume takes an unused one, as the logger would erase the earlier metrics.
+    A resume takes an unused folder, because the logger would erase the earlier metrics.
     """
     names = chain(["logs"], (f"logs_{number}" for number in count(2)))
     return next(
@@ -150,17 +150,17 @@ def quiet_lightning() -> ExitStack:
     for message in (
         ".*does not have many workers",
         ".*smaller than the logging interval",
-        "You passed in a `val_dataloader` but have no",  # the DataModule did, not the user
-        "Checkpoint directory .* exists and is not empty",  # we keep what is in it
-        "The dirpath has changed",  # of Lightning's best checkpoint, which is not ours
+        "You passed in a `val_dataloader` but have no",  # passed by the DataModule
+        "Checkpoint directory .* exists and is not empty",  # earlier checkpoints are kept
+        "The dirpath has changed",  # concerns ModelCheckpoint's best checkpoint, not ours
         "Be aware that when using `ckpt_path`.*ModelCheckpoint",  # nothing needs its state
         "You have overridden `transfer_batch_to_device` in `LightningModule`",
         "You defined a `validation_step` but have no",
         r".*isinstance\(treespec, LeafSpec\)",
     ):
         warnings.filterwarnings("ignore", message)
-    # Hydra's handlers print these lines, and save them. The last two loggers have handlers of
-    # their own if Lightning was imported before Hydra set up logging.
+    # Leave Lightning's log lines to Hydra's handlers, which print and save them. The last two
+    # loggers have handlers of their own if Lightning was imported before Hydra set up logging.
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logger = logging.getLogger(name)
         undo.callback(setattr, logger, "handlers", logger.handlers)

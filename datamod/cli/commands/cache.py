@@ -9,7 +9,7 @@ from datamod.datasets.cache.entries import MANIFEST, read_manifest
 from datamod.datasets.cache.places import CachePlace, cache_folder, places, show_size
 from datamod.errors import suggest
 
-_SHOWN_ID = 10
+_SHOWN_ID = 10  # the characters of an entry's id that are shown
 
 
 def main(arguments: list[str]) -> None:

@@ -22,7 +22,7 @@ from datamod.errors import ConfigError, Faults, require_count
 if TYPE_CHECKING:
     from datamod.inspection.report import Report
 
-FINDINGS_STATUS = 3  # 1 is a crash, and 2 a fault in the settings
+FINDINGS_STATUS = 3  # the exit code under --strict; 1 is a crash, and 2 a config error
 
 
 def main(arguments: list[str]) -> None:
@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> None:
         raise ConfigError(f"--html {page} is a folder.\nName a file, such as report.html.")
     with _stdout_to_stderr():
         report = _inspect(*_settings(parsed), parsed)
-        gc.collect()  # a dataset may also print as it goes
+        gc.collect()  # a dataset may also print in its finalizer
     if page is not None:
         save_output("--html", page.expanduser(), report.to_html().encode())
         print(f"Wrote {page}", file=sys.stderr)
@@ -81,7 +81,7 @@ def _settings(parsed: argparse.Namespace) -> tuple[Settings, int]:
 
 
 def _ranks_of(trainer: Config) -> int:
-    """Returns the trainer's ranks. `auto` and -1 depend on the machine, and count as one."""
+    """Returns the world size. `auto` and -1 devices depend on the machine, and count as one."""
 
     def count(value: object) -> int:
         value = len(value) if isinstance(value, list) else value
@@ -95,7 +95,7 @@ def _inspect(settings: Settings, world_size: int, parsed: argparse.Namespace) ->
     from datamod.pipeline.factory import Factory
     from datamod.randomness.seeding import derive, seed_globals
 
-    seed_globals(derive(settings.seed, "weights"))  # as in training, for a dataset that draws
+    seed_globals(derive(settings.seed, "weights"))  # as in training, for a random dataset
     factory = Factory(settings)
     factory.check_first_epoch()
     columns = {"group": parsed.group, "time": parsed.time}
@@ -104,7 +104,7 @@ def _inspect(settings: Settings, world_size: int, parsed: argparse.Namespace) ->
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """Redirects stdout, with the file descriptor that workers and compiled libraries write to."""
+    """Redirects stdout, including file descriptor 1, which workers and C libraries write to."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

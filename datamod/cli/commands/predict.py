@@ -8,7 +8,7 @@ from datamod.cli.saved_runs import SavedRun, add_choices, parser_for, taken
 from datamod.config.hydra.overrides import output_file
 from datamod.system.spreadsheets import as_line
 
-_HEADER = re.compile(rb"row[,\t](\w+[,\t])*prediction")
+_HEADER = re.compile(rb"row[,\t](\w+[,\t])*prediction")  # recognises an earlier output file
 
 
 def main(arguments: list[str]) -> None:

@@ -28,8 +28,8 @@ from datamod.system.cpus import cpus_per_rank, ranks_on_node
 if TYPE_CHECKING:
     from datamod.datasets.tasks import Engine, TaskOutcome, Work
 
-_LINE_EVERY = 30.0  # seconds, where there is no terminal for a bar
-_LONGEST_LAG = 70.0  # seconds
+_LINE_EVERY = 30.0  # seconds between log lines, where there is no terminal for a progress bar
+_LONGEST_LAG = 70.0  # seconds to wait for a file to appear on a network file system
 log = logging.getLogger("datamod")
 
 
@@ -72,7 +72,7 @@ def _require_no_engine(option: PrepareOptions) -> None:
 
 def _prepare(config: Config, option: PrepareOptions, stack: ExitStack) -> None:
     began, used_before = time.monotonic(), _last_uses()
-    gc.disable()  # looking through what the imports make would take a second, here and at the exit
+    gc.disable()  # scanning the imports' objects would take a second, here and at exit
     from datamod.datasets.engines.ranks import meet_ranks
     from datamod.datasets.tasks import using
     from datamod.pipeline.pipeline import DataPipeline
@@ -89,7 +89,7 @@ def _prepare(config: Config, option: PrepareOptions, stack: ExitStack) -> None:
     engine = _Metered(_engine(option, ranks, stack))
     pipeline = stack.enter_context(closing(DataPipeline.from_config(config)))
     with using(engine):
-        info = pipeline.info  # which takes all that a run reads and remembers
+        info = pipeline.info  # reading it does all the indexing and caching that a run needs
     if ranks > 1 and not is_first_process():
         return
     sizes = ", ".join(f"{size:,} {part}" for part, size in info.sizes.items() if size)
@@ -130,7 +130,7 @@ def _last_uses() -> dict[str, int]:
 
 
 def _appears(path: str) -> bool:
-    """Waits for a file, as a network file system may take a minute to show a new one."""
+    """Waits for a file, because a network file system may take a minute to show it."""
     deadline = time.monotonic() + _LONGEST_LAG
     while not os.path.exists(path) and time.monotonic() < deadline:
         time.sleep(0.5)
@@ -138,7 +138,7 @@ def _appears(path: str) -> bool:
 
 
 class _Metered:
-    """An engine that counts what another one does, and says so now and then in a log."""
+    """Wraps an engine (local, Slurm or Ray) to count its finished tasks and log the progress."""
 
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine

@@ -10,7 +10,7 @@ from datamod.config.hydra.overrides import output_file
 from datamod.errors import ConfigError
 from datamod.system.spreadsheets import as_line
 
-_HEADER = re.compile(rb"row,(\w+,)*suggested,score(,checksum)?\n")
+_HEADER = re.compile(rb"row,(\w+,)*suggested,score(,checksum)?\n")  # recognises an earlier output
 
 
 def main(arguments: list[str]) -> None:

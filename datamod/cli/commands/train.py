@@ -21,7 +21,7 @@ from datamod.config.hydra.sources import offering_options
 from datamod.config.parse import resolving
 from datamod.errors import Faults
 
-_SET_IT = "Set it on the command line."  # for Hydra's own keys, which may refer to others
+_SET_IT = "Set it on the command line."  # advice if a Hydra key's interpolation fails
 
 
 def main(arguments: list[str]) -> None:
@@ -78,11 +78,11 @@ def _start_hydra(arguments: list[str], job: Callable[[DictConfig], object] | Non
 
         def single_run(config: DictConfig) -> None:
             undo.close()  # Lightning starts the other ranks by repeating sys.argv
-            from datamod.training.run import fit  # only now, as it imports torch
+            from datamod.training.run import fit  # imported late: it imports torch
 
             fit(config, Path(HydraConfig.get().runtime.output_dir))
 
         undo.enter_context(offering_options())
         undo.callback(setattr, sys, "argv", sys.argv)
-        sys.argv = [sys.argv[0], *arguments]  # hydra.main takes them in no other way
+        sys.argv = [sys.argv[0], *arguments]  # hydra.main reads only sys.argv
         run_app(str(conf_dir()), "config", job or single_run)

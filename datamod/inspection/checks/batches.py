@@ -16,7 +16,7 @@ from datamod.pipeline.factory import batch_size_of
 
 LOOKED_AT = 3  # the number of batches read in each pass
 FILL_IN = "Fill those values in, or leave their rows out."
-_MAX_FIELDS = 16  # a longer list is a sequence of values
+_MAX_FIELDS = 16  # a longer list or tuple is one field's values, not separate fields
 
 
 def leaves(value: Batch, path: Path = ()) -> Iterator[tuple[str, Batch]]:
@@ -76,8 +76,8 @@ def _field(name: str, values: list[Batch]) -> Facts:
 
 
 def _report_not_finite(inspected: Inspected, fields: dict[str, list[str]]) -> None:
-    """Logs one finding for all fields, as a collate that does not stack has one for each row."""
-    if known := inspected.not_finite_columns:  # a field that is no column may be made of these
+    """Logs a single finding, because a collate that does not stack gives a field for each row."""
+    if known := inspected.not_finite_columns:  # reported already; derived fields may repeat them
         others = inspected.columns.keys() - known
         fields = {split: [n for n in names if n in others] for split, names in fields.items()}
     if splits := [split for split in fields if fields[split]]:
@@ -133,7 +133,7 @@ def _compare_scaling(inspected: Inspected) -> None:
 
     def scaling(split: str) -> list[tuple[tuple[float, ...], ...]]:
         parts = inspected.data.parts
-        # A dataset may hold one step under several names, as torchvision's do.
+        # A dataset may hold one Normalize under several names, as torchvision's do.
         own = sorted(set(figures(parts.get(split, parts["train"]))))
         return own + [each for stage in inspected.factory.stages(split) for each in figures(stage)]
 

@@ -10,16 +10,17 @@ from datamod.inspection.inspected import Inspected, blocks
 from datamod.sources.columns import Column
 from datamod.sources.ragged import Flat
 
+# Shares of unseen values: above the first they are a fault, and above the second a remark.
 _MOSTLY, _NOTABLY = 0.5, 0.05
-_GAPPY = 0.2
-_TRIED_ROWS = 8
+_GAPPY = 0.2  # the share of missing values above which a column gets a remark
+_TRIED_ROWS = 8  # the size of the batch in which NaN is traced through the transforms
 
 
 def describe_columns(inspected: Inspected) -> list[Facts]:
     """Returns a summary of each column.
 
     `unseen` is each held-out split's share of rows, or for text of tokens, with a value that was
-    not fitted.
+    not seen when the column's encoding was fitted.
     """
     data = inspected.data
     if not (lines := data.reader.summary(data.fitted, inspected.rows)):
@@ -89,7 +90,7 @@ def _reaches_model(inspected: Inspected, split: str, name: str, bad: Indices) ->
     if not any(inspected.factory.stages(split)) and inspected.settings.collate.name != "custom":
         return True
     with inspected.log.reading("missing values"):
-        # Repeated if they are few, since a step that mixes rows may refuse a single one.
+        # Repeat rows to fill the batch: a transform that mixes rows may refuse a single row.
         batch = inspected.batch_of(np.resize(positions, _TRIED_ROWS), split)
         return holds_not_finite(name, dict(leaves(batch)).get(name, batch))
     return False

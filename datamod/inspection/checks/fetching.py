@@ -1,4 +1,7 @@
-"""Checks shards: how well the order mixes the classes, and how much an epoch will fetch."""
+"""Checks sharded data: how well the order mixes the classes, and how much an epoch downloads.
+
+A block is the unit of rows that is fetched and cached. A span is a run of consecutive draws.
+"""
 
 import numpy as np
 
@@ -15,7 +18,7 @@ from datamod.sources.ragged import spans
 
 _LONG_SPANS = (16, 256)  # in steps
 _MOST_SPANS = 200
-_POOR, _WASTEFUL = 3.0, 1.5
+_POOR, _WASTEFUL = 3.0, 1.5  # limits for `_stray`, and for the ratio of bytes fetched to needed
 _SIMULATED_RANKS = 4
 
 
@@ -51,7 +54,7 @@ def describe_fetching(inspected: Inspected, epoch: Epoch, world_size: int) -> Fa
 
 
 def _traffic(dataset: object, rows: Indices, is_local: bool, scale: float) -> np.ndarray:
-    """Returns the bytes and requests of an epoch of `scale` times `rows`, from an empty cache."""
+    """Returns the bytes and requests to read `rows` from an empty cache, scaled up by `scale`."""
     total = np.zeros(2)
     for source, narrow in far_sources(dataset):
         placement = placement_of(source)
@@ -73,6 +76,7 @@ def _judge_traffic(
 ) -> None:
     train = traffic["train"][0]
     alone = traffic.get("train, each rank alone", [0])[0]
+    # The block sampler deals blocks to `lanes`. Ranks share blocks unless their number divides it.
     if lanes and lanes % world_size and alone > _WASTEFUL * train:
         inspected.log.remark(
             "shared_blocks",

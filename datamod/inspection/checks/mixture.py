@@ -1,4 +1,4 @@
-"""Checks each part's share of a mixture's epoch, and how often the part is repeated."""
+"""Checks each dataset's ("part's") share of an epoch of a mixture, and how often it repeats."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from datamod.epoch.plan import Epoch
 from datamod.inspection.findings import Facts
 from datamod.inspection.inspected import Inspected
 
-_MANY_PASSES = 4
+_MANY_PASSES = 4  # a part that is read this often in an epoch gets a remark
 
 
 def describe_mixture(inspected: Inspected, epoch: Epoch) -> Facts | None:

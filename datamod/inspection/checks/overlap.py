@@ -17,8 +17,8 @@ from datamod.pipeline.split import as_times
 from datamod.randomness.object_walk import walk
 from datamod.sources.wrappers import reads_like
 
-Overlap = Facts  # `of`, `by`, `between`, and how many `rows` of the later split
-Bases = dict[int, tuple[int, Any]]  # by id: the number of a dataset's first row, and the dataset
+Overlap = Facts  # has the keys `of`, `by`, `between`, and `rows` (a count in the later split)
+Bases = dict[int, tuple[int, Any]]  # by id(): an underlying dataset's row offset, and the dataset
 
 
 def describe_splits(inspected: Inspected) -> Facts:
@@ -122,7 +122,7 @@ def names_near_copies(inspected: Inspected, named: ColumnKey) -> bool:
 def shared_groups(inspected: Inspected, named: ColumnKey) -> list[Overlap]:
     """Returns, for each pair of splits, how many of the second's rows have a group of the first."""
     by = getattr(inspected.settings.split, "by", None) if named is None else named
-    if names_near_copies(inspected, by):  # they have a check of their own
+    if names_near_copies(inspected, by):  # see duplicates/similar.py
         return []
     name, values, parts = _column(inspected, "group", named, ("group", "kfold", "hash"))
     codes, found = _codes(values), []
@@ -144,6 +144,7 @@ def shared_time(inspected: Inspected, named: ColumnKey) -> list[Overlap]:
     """Returns how many rows of each held-out split are earlier than the latest training row."""
     name, values, parts = _column(inspected, "time", named, ("time",))
     known = np.concatenate(list(parts.values()))
+    # Rows without a time borrow one, so that the whole column can be parsed.
     filled = np.full(len(values), known[0])
     filled[known] = known
     times, found = as_times("--time", values[filled]), []

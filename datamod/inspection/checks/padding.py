@@ -12,7 +12,7 @@ from datamod.inspection.inspected import Inspected
 from datamod.pipeline.factory import batch_size_of
 
 MEASURED_SAMPLES = 4096
-_WASTEFUL = 0.4
+_WASTEFUL = 0.4  # the share of padding above which a remark is made
 _BINS = 40
 
 
@@ -76,7 +76,7 @@ def _lengths(
 ) -> tuple[np.ndarray, Indices]:
     """Returns the lengths as [field, draw], and the batch sizes.
 
-    They cover the whole epoch, or only its start if samples must be read.
+    Both cover the whole epoch, or only its start if samples must be read.
     """
     factory = inspected.factory
     measures = [getattr(inspected.columns.get(name), "lengths", None) for name in fields]

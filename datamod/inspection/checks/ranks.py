@@ -6,7 +6,7 @@ from datamod.indices import length_of
 from datamod.inspection.findings import Facts
 from datamod.inspection.inspected import Inspected
 
-_NOTABLE_SHARE = 0.05
+_NOTABLE_SHARE = 0.05  # of the rows; dropping or repeating more gets a remark
 
 
 def describe_ranks(inspected: Inspected, world_size: int, epoch: Epoch | None) -> Facts:

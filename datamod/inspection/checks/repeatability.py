@@ -21,7 +21,7 @@ from datamod.inspection.inspected import Inspected
 from datamod.system.logs import hiding_log_lines
 
 _COMPARED_DRAWS = 100_000
-_FEWEST_TO_SHUFFLE = 10  # fewer may come in the same order by chance
+_FEWEST_TO_SHUFFLE = 10  # fewer draws may come in the same order by chance
 _UNSEEDED = (
     "Draw from the global generators or one that the dataset holds, and keep no other state "
     "between samples"
@@ -67,7 +67,7 @@ def _validation_repeats(inspected: Inspected) -> Outcome:
         first = _hashes(loader)
         if len(first) == LOOKED_AT and state_codec.is_stateful(inspected.data.parts.get(split)):
             loader.close()
-            inspected.rewind()  # it would carry on from where this pass was left
+            inspected.rewind()  # a stateful stream would continue where this pass stopped
         repeats = _hashes(loader) == first
         loader.set_epoch(1)
         is_random = repeats and not inspected.data.is_stream and _hashes(loader, 1) != first[:1]
@@ -120,7 +120,7 @@ def _epochs_differ(inspected: Inspected) -> Outcome:
 def _orders_differ(inspected: Inspected, otherwise: bool) -> tuple[bool, float]:
     """Returns whether two epochs' row orders differ, and how many draws were compared.
 
-    Batches would not show it, as augmentation makes them differ even with the same rows.
+    Comparing batches would not do, because augmentation changes them even with the same rows.
     """
     with inspected.loader("train") as loader:
         plan = loader.plan()
@@ -152,7 +152,7 @@ def _stop_and_resume(inspected: Inspected, epoch: int) -> Outcome:
         state = copy.deepcopy(loader.state_dict())
         expected = _hashes(chain(batches, loader))
     problem = "A resumed loader gave other batches than one that never stopped."
-    # The loader's line on resuming would read as if a run had begun.
+    # The loader's "Resuming" log line would suggest that a training run had begun.
     with inspected.loader("train") as loader, hiding_log_lines("datamod", "Resuming"):
         try:
             loader.load_state_dict(state)

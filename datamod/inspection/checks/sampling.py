@@ -9,9 +9,10 @@ from datamod.inspection.findings import Facts, abbreviate
 from datamod.inspection.inspected import Inspected
 
 _SURE_DRAWS = 20  # a class expected this often is not missed by chance
-_IMBALANCE = 10
+_IMBALANCE = 10  # the ratio of the commonest class to the rarest that gets a remark
+# A row drawn 20 times as often as usual gets a remark, or a finding if it is 10% of all draws.
 _DOMINANT_SHARE, _MANY_REPEATS = 0.1, 20
-_MIXED_BATCH = 8
+_MIXED_BATCH = 8  # smaller batches are not checked for holding a single class
 
 
 def describe_sampling(inspected: Inspected, epoch: Epoch) -> Facts:
@@ -63,7 +64,7 @@ def _describe_groups(inspected: Inspected, epoch: Epoch) -> list[Facts] | None:
 
 def _check_length(inspected: Inspected, epoch: Epoch) -> None:
     plan = inspected.factory.loader("train").plan()
-    if plan is None or state_codec.is_stateful(plan.source):  # its length may be what is left
+    if plan is None or state_codec.is_stateful(plan.source):  # len() may be the remainder
         return
     if (stated := length_of(plan.source)) not in (None, epoch.draws):
         inspected.log.finding(

@@ -12,13 +12,13 @@ from datamod.inspection.speed_advice import speed_advice
 from datamod.pipeline.factory import batch_size_of
 
 _SECONDS = 1.0
-_SETTLING_SECONDS = 4.0
+_SETTLING_SECONDS = 4.0  # the longest wait for num_workers=auto to finish tuning
 _EPOCHS = 3
 _NO_BATCH = object()
 
 
 def describe_engine(inspected: Inspected, epoch: Epoch | None) -> Facts:
-    """Returns the loader's route, its measured speed, and advice on making it faster."""
+    """Returns how the loader reads (its route), its measured speed, and advice to speed it up."""
     with inspected.loader("train", tunes=True) as loader:
         is_tuned, began = loader.route().is_tuned, perf_counter()
         batches = chain.from_iterable(repeat(loader, _EPOCHS))
@@ -30,7 +30,7 @@ def describe_engine(inspected: Inspected, epoch: Epoch | None) -> Facts:
         for _ in batches:
             steps, now = steps + 1, perf_counter()
             rate = steps / (now - start)
-            if is_settling and not loader.stats().is_tuning:  # time the path that it has chosen
+            if is_settling and not loader.stats().is_tuning:  # restart the clock
                 start, steps, is_settling = now, 0, False
             elif now - start > (_SETTLING_SECONDS if is_settling else _SECONDS):
                 break

@@ -14,7 +14,7 @@ from datamod.inspection.inspected import READ_SAMPLES, Inspected, blocks
 from datamod.pipeline.data.dataset import SplitData
 from datamod.randomness.permutations import permutation
 
-_COSTLY = 0.05  # of the tokens to train on, or of the places in the packs
+_COSTLY = 0.05  # truncating or padding a larger share of the tokens gets a remark
 _REPEATS = re.compile(r"(<[^<>]{1,40}>)\1{7,}")  # of a special token, such as an image's
 _SHOWN_RUNS, _SHOWN_CHARACTERS = 12, 600
 
@@ -23,7 +23,7 @@ class Excerpt(NamedTuple):
     """One training row as text."""
 
     title: str
-    runs: list[tuple[str, bool]]  # each with whether it is trained on
+    runs: list[tuple[str, bool]]  # pieces of text, each with whether it is trained on
 
 
 def describe_tokens(inspected: Inspected) -> Facts | None:
@@ -50,7 +50,7 @@ def describe_tokens(inspected: Inspected) -> Facts | None:
             "Raise dataset.pack, so that more samples fit together.",
         )
     splits = {split: _count(inspected, split, label) for split in inspected.splits}
-    if "rejected_labels" in data.fields:  # the other side of each pair
+    if "rejected_labels" in data.fields:  # the rejected answers of preference pairs
         for split, chosen in splits.items():
             both = chosen, _count(inspected, split, "rejected_labels")
             tokens = sum(side["tokens"] for side in both)
@@ -84,7 +84,7 @@ def _count(inspected: Inspected, split: str, label: str) -> Facts:
         why = f"Partial: counted in {len(positions):,} of {split}'s {len(rows):,} rows."
         inspected.log.gap("tokens trained on", why)
     total = round(lengths.mean() * len(rows))
-    if drawn.groups:  # their lengths include padding
+    if drawn.groups:  # the samples are packs or windows, whose lengths include padding
         lengths, total = drawn.groups.tokens[rows[positions]], drawn.groups.tokens[rows].sum()
     return {"tokens": total, "trained": _share(trained.sum(), lengths.sum())}
 
@@ -100,7 +100,7 @@ def _share(part: int, whole: int) -> float:
 def decode_a_row(inspected: Inspected) -> Excerpt | None:
     """Returns the first training row as text, before any packing; None without token labels.
 
-    In a mixture it comes from the first part that has them.
+    In a mixture the row comes from the first dataset that has token labels.
     """
     whole = inspected.data
     parts = whole.members or {"": whole}

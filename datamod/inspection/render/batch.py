@@ -1,4 +1,4 @@
-"""Shows one training batch on a page, as the model gets it."""
+"""Shows one training batch as the model gets it, for the pages of `trace` and `suspects`."""
 
 from collections.abc import Mapping
 from itertools import pairwise
@@ -24,7 +24,7 @@ _PER_TOKEN = (Kind.TOKEN_LABELS, Kind.NEXT_TOKENS)
 def batch_examples(inspected: Inspected, batch: Batch, rows: Indices) -> Examples:
     """Returns the batch as pictures, curves, decoded tokens or a table, whichever fits.
 
-    `rows` are the numbers that the loader drew for it, which may be those of packs.
+    `rows` are the indices that the loader drew for the batch. For packed data they number packs.
     """
     data, fields = inspected.data.regrouped, dict(leaves(batch))
     if pictures := pictures_in(inspected, [fields], rows, len(rows)):

@@ -1,4 +1,4 @@
-"""Waveforms and windows of series, as lines for the page."""
+"""Draws audio waveforms and time-series windows as SVG lines for the HTML report."""
 
 from collections.abc import Callable, Iterable, Mapping
 
@@ -12,10 +12,10 @@ from datamod.inspection.hashing import as_array
 from datamod.inspection.inspected import Inspected
 from datamod.inspection.render.shown import Curves, Examples
 
-_SHOWN, _SECONDS = 12, 3.0
+_SHOWN, _SECONDS = 12, 3.0  # the most samples to show, and the time limit for reading them
 _WIDTH, _HEIGHT = 320, 100  # as in page.html
 _MOST_LINES = 4  # for one field
-_Drawing = tuple[list[tuple[str, str]], str]  # the lines of `Curves`, and words on their scale
+_Drawing = tuple[list[tuple[str, str]], str]  # `Curves.lines`, and a caption on their scale
 
 
 def gather_curves(inspected: Inspected, positions: Indices | None) -> Examples | None:
@@ -77,7 +77,7 @@ def _window(fitted: Fitted, past: np.ndarray, label: np.ndarray | None = None) -
 def _points(values: np.ndarray, first: int, total: int, low: float, high: float) -> str:
     """Returns the SVG points of `values`, which start at step `first` of `total`.
 
-    Where many share a pixel, their range is drawn.
+    Where many values share a pixel, their range is drawn.
     """
     places = np.arange(len(values))
     if total > 4 * _WIDTH:

@@ -17,8 +17,8 @@ from datamod.inspection.render.shown import Examples
 from datamod.pipeline.data.dataset import SplitData
 from datamod.sources.ragged import spans
 
-_ROWS, _GROUPS = 10, 4
-_CELL = 300  # characters
+_ROWS, _GROUPS = 10, 4  # the most table rows, and groups of batch_sampler=grouped, to show
+_CELL = 300  # the most characters in a table cell
 
 
 def gather_examples(inspected: Inspected, epoch: Epoch | None) -> Examples:
@@ -74,7 +74,7 @@ def rows_as_text(
             if all(isinstance(id, int) and 0 <= id < len(known) for id in ids):
                 cells["tokens"] = " ".join(known[id] for id in ids)
         lines.append({"#": str(row)} | {name: _cut(text) for name, text in cells.items()})
-    data.reader.release()  # the file's text may have been read for this alone
+    data.reader.release()  # frees any file text that `readable` loaded
     return lines
 
 

@@ -63,8 +63,7 @@ def _template() -> "Template":
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    # `printable` gives a plain str, so text of a class that claims to be safe markup is escaped
-    # too.
+    # `printable` returns a plain str, so that even a str subclass with `__html__` is escaped.
     environment.filters["printable"] = tables.printable
     environment.filters["printable_lines"] = tables.printable_lines
     environment.filters["base64"] = lambda raw: b64encode(raw).decode()

@@ -26,9 +26,9 @@ _SIDE, _PIECES = 256, 200  # the most pixels on a picture's side, and pieces in 
 
 
 def gather_cards(inspected: Inspected, positions: Indices | None) -> list[Card]:
-    """Returns cards of training samples, or none unless a field is a `ShowsSamples`.
+    """Returns cards of training samples, or [] unless a field implements `ShowsSamples`.
 
-    A mixture or packs show the first training rows, and other data those at `positions`.
+    For a mixture or packed data they show the first training rows; otherwise those at `positions`.
     """
     whole, cards = inspected.data, []
     parts = whole.members or {"": whole}
@@ -76,7 +76,7 @@ def _spelled(data: SplitData, value: Sample) -> str:
 
 
 def _panels(data: SplitData, row: int, sample: Mapping[str, Sample]) -> Panels:
-    """Returns the panels of all the sample's fields, or none unless some field draws its own."""
+    """Returns a panel for each of the sample's fields, or {} if no field draws its own panels."""
     assert isinstance(data.reader, ComposedReader)
     panels, has_own = Panels(), False
     for name, field in data.reader.opened.items():

@@ -1,4 +1,4 @@
-"""Training images as the model gets them, with their masks, boxes and classes."""
+"""Draws training images as the model gets them, with masks, boxes and classes, for HTML pages."""
 
 import colorsys
 import io
@@ -21,8 +21,10 @@ from datamod.pipeline.transforms import scene_fields
 
 PICTURES = 24
 _KINDS = ("array", "image")  # of inputs that may be images
+# In pixels: a thumbnail's longer side, the shortest side that counts as an image, and the longer
+# side of a picture with masks or boxes.
 _SIDE, _SMALLEST_SIDE, _MARKED_SIDE = 160, 8, 256
-_OPACITY, _STRIPE = 0.45, 4
+_OPACITY, _STRIPE = 0.45, 4  # of a mask's tint; the width of the stripes on ignored pixels
 _GOLDEN = 0.618034  # steps of this share of the colour wheel keep any number of hues apart
 
 
@@ -45,7 +47,7 @@ def pictures_in(
         return None
     images, how = _displayable(inspected, [each.image for each in shown])
     rows: list[int | None] = [None] * len(shown)
-    if numbers is not None and len(numbers) == len(shown):  # else some were skipped
+    if numbers is not None and len(numbers) == len(shown):  # else samples were skipped
         rows = numbers.tolist()
     names, pictures, drawn = inspected.data.reader.target_classes or [], [], set()
     for pixels, (_, fields), row in zip(images, shown, rows):
@@ -82,7 +84,7 @@ def _batches(inspected: Inspected, positions: Indices | None) -> list[dict[str, 
         with inspected.loader("train") as loader:
             batches = [dict(leaves(each)) for each in islice(loader, 1)]
     else:
-        groups = inspected.batch_groups  # each needs a batch of its own
+        groups = inspected.batch_groups  # each group needs a batch of its own
         cuts: Indices | list[int] = (
             [] if groups is None else np.flatnonzero(np.diff(groups.codes[positions])) + 1
         )
@@ -168,7 +170,8 @@ def _marked(
         labels = as_array(fields.get(next(iter(scene.box_values), ""), [0] * len(boxes)))
         for box, code in zip((as_array(boxes) * scale).tolist(), labels.tolist()):
             if box[0] < box[2] and box[1] < box[3]:  # not padding
-                box[2:] = max(box[0], box[2] - 1), max(box[1], box[3] - 1)  # Pillow includes these
+                # Pillow's rectangles include their right and bottom edges.
+                box[2:] = max(box[0], box[2] - 1), max(box[1], box[3] - 1)
                 ImageDraw.Draw(picture).rectangle(box, outline=_colour(code), width=2)
                 codes.append(code)
     return picture, sorted(set(codes))

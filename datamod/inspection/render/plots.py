@@ -6,7 +6,7 @@ from typing import NamedTuple
 from datamod.inspection.findings import Facts
 from datamod.inspection.render.tables import shown_classes
 
-_WIDTH, _NAMES, _ROW = 480, 120, 24
+_WIDTH, _NAMES, _ROW = 480, 120, 24  # the plot's width, the class names' width, a row's height
 _NAME_LENGTH = 17
 _MOST_TICKS = 8
 
@@ -75,7 +75,7 @@ def lengths(facts: Facts) -> Plot | None:
     if not (padding := facts["batches"]["padding"]):
         return None
     counts, edges = padding["histogram"]["counts"], padding["histogram"]["edges"]
-    left, floor, reach = 56, 150, 135
+    left, floor, reach = 56, 150, 135  # the axes' x and y, and the tallest bar's height
     step, top = (_WIDTH - left - 16) / len(counts), max(counts)
     bars = []
     captions = [

@@ -1,4 +1,4 @@
-"""The forms in which page.html shows samples. The other modules here fill them in."""
+"""The data classes from which page.html shows samples. The other modules here fill them in."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -14,12 +14,12 @@ class Picture(NamedTuple):
 class Curves(NamedTuple):
     """One sample's lines and caption."""
 
-    lines: list[tuple[str, str]]  # the class in page.css that gives its colour, and its points
+    lines: list[tuple[str, str]]  # each line's CSS class in page.css, and its SVG points
     caption: list[str]
 
 
 class Drawn(NamedTuple):
-    """A `Piece` that is ready for the page: shortened text, or a PNG."""
+    """A text or picture in a panel, ready for the page: shortened text, or a PNG."""
 
     text: str
     png: bytes | None

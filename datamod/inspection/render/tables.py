@@ -1,4 +1,4 @@
-"""A report's figures as titled tables of text, which the terminal and the page both show."""
+"""Formats a report's figures as titled tables, which the terminal and the HTML page both show."""
 
 import re
 from collections.abc import Container, Iterator
@@ -8,7 +8,8 @@ from typing import NamedTuple
 from datamod.inspection.findings import Facts
 
 SHOWN_CLASSES, _SHOWN_ROWS = 20, 60
-# Control codes, marks that reorder text, and the surrogates that stand for a path's odd bytes.
+# Control codes, marks that reorder text, and the surrogates that stand for undecodable bytes in a
+# path.
 _UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -17,7 +18,7 @@ class Table(NamedTuple):
 
     head: list[str]  # empty for pairs of a name and a value
     rows: list[list[str]]
-    numeric: tuple[int, ...] = ()  # the columns to set flush right
+    numeric: tuple[int, ...] = ()  # the columns to right-align
     status: int | None = None  # the column that says whether a check passed
 
 
@@ -68,7 +69,7 @@ def sections(facts: Facts) -> dict[str, list[Table]]:
 
 
 def shown_classes(facts: Facts) -> list[int]:
-    """Returns the classes to show: all, or of many the most and least frequent in training."""
+    """Returns the classes to show: all, or if there are many, the commonest and the rarest."""
     counts = facts["splits"]["train"]["classes"] or []
     if len(counts) <= SHOWN_CLASSES:
         return list(range(len(counts)))

@@ -1,4 +1,4 @@
-"""A report as tables for a terminal. Cells are `Text`, so that nothing in them is markup."""
+"""Renders a report for a terminal. Cells are rich `Text`, so nothing in them is read as markup."""
 
 import io
 import shutil
@@ -14,7 +14,7 @@ from datamod.inspection.findings import Facts
 from datamod.inspection.render import tables
 from datamod.inspection.render.tables import Table, printable, printable_lines
 
-_INDENT = (0, 0, 1, 2)
+_INDENT = (0, 0, 1, 2)  # top, right, bottom, left
 
 
 def render(facts: Facts, colour: bool = False, excerpt: Excerpt | None = None) -> str:

@@ -1,1 +1,1 @@
-"""The DataModule, and what it takes to get along with Lightning."""
+"""The DataModule, and its support for Lightning's strategies and LightningCLI."""

@@ -1,4 +1,4 @@
-"""The DataModule's arguments as LightningCLI must see them, made from the schema."""
+"""Gives the DataModule a signature from which LightningCLI can build its command-line options."""
 
 import inspect
 from collections.abc import Callable
@@ -19,7 +19,7 @@ class OptionName(str):
 
 
 def spelt_out(constructor: Constructor) -> Constructor:
-    """Lists the loader's keys in place of `**`, and types the groups so that their keys nest."""
+    """Lists the loader's keys in place of `**kwargs`, and types the groups so their keys nest."""
     signature = inspect.signature(constructor)
     named = {
         name: each.replace(annotation=_kind_of(name)) if name in registry.DATA_GROUPS else each

@@ -39,7 +39,7 @@ class DataModule(ConvertsHyperparameters, lightning.LightningDataModule):
     `setup`, or at first use.
     """
 
-    _as_stored = staticmethod(to_plain)  # config objects would not load weights-only
+    _as_stored = staticmethod(to_plain)  # config objects fail weights_only loading
 
     @spelt_out
     def __init__(
@@ -82,10 +82,10 @@ class DataModule(ConvertsHyperparameters, lightning.LightningDataModule):
 
     def __getstate__(self) -> dict[str, object]:
         attributes = dict(self.__dict__)
-        self._has_trained = True  # spawned ranks train on copies, and send no word of it back
+        self._has_trained = True  # spawned ranks train on pickled copies, and do not report back
         return attributes
 
-    @cached_property  # unlike a property, it lets a subclass have the name for its own use
+    @cached_property  # unlike a property, it lets a subclass assign its own `pipeline`
     def pipeline(self) -> DataPipeline:
         """The `DataPipeline` that it wraps."""
         return self._pipeline
@@ -128,7 +128,8 @@ class DataModule(ConvertsHyperparameters, lightning.LightningDataModule):
         return inspect_data(self._pipeline.factory(), world_size, **columns)
 
     def setup(self, stage: str | None = None) -> None:
-        # Lightning loads a checkpoint after this, and what that has fitted decides how to read.
+        # Lightning loads a checkpoint after `setup`, and the state fitted in training decides how
+        # files are read. So outside a fit, reading them waits until first use.
         waits = stage == "predict" or (self.trainer and stage not in (None, "fit"))
         if not (waits and self._pipeline.settings.reads_files):
             self._pipeline.factory()
@@ -175,7 +176,7 @@ class DataModule(ConvertsHyperparameters, lightning.LightningDataModule):
         return self._pipeline.state_dict(**self._ranks())
 
     def load_state_dict(self, state_dict: State) -> None:
-        """Restores what was fitted and, unless the Trainer only evaluates, the position."""
+        """Restores the fitted state and, unless only evaluating, the training loader's position."""
         pipeline, running = self._pipeline, self.trainer.state if self.trainer else None
         task = running.fn if running else None
         if pipeline.load_fitted(state_dict):

@@ -25,13 +25,13 @@ from datamod.system.cpus import cpus_per_rank
 
 
 def data_ranks(trainer: Trainer | None, pipeline: DataPipeline, split: str) -> dict[str, Any]:
-    """Returns `rank` and `world_size` among ranks with different data (not tensor peers).
+    """Returns the data-parallel `rank` and `world_size`. Tensor-parallel peers share one rank.
 
     Under a distributed strategy they are given even for one rank, or Lightning would replace the
-    sampler with its own. As in Lightning, use_distributed_sampler says nothing of streams.
+    sampler with its own. As in Lightning, use_distributed_sampler does not apply to streams.
     """
     place = trainer.distributed_sampler_kwargs if trainer else None
-    if trainer and not place and trainer.world_size > 1:  # a strategy that does not say
+    if trainer and not place and trainer.world_size > 1:  # no sampler kwargs given
         place = {"rank": trainer.global_rank, "num_replicas": trainer.world_size}
     if place and (lets_loaders_be_sharded(trainer) or pipeline.factory(split).data.is_stream):
         return {"rank": place["rank"], "world_size": place["num_replicas"]}
@@ -43,7 +43,7 @@ def loader_for(trainer: Trainer, pipeline: DataPipeline, split: str) -> DataLoad
     ranks, rule = data_ranks(trainer, pipeline, split), _step_rule(trainer, pipeline, split)
     make = partial(pipeline.loader, split, **ranks, device=trainer.strategy.root_device)
     loader = make(equal_steps=rule or False)
-    # Lightning stops at a loader's length, so ranks that shard themselves must agree on that.
+    # Lightning stops at a loader's length, so ranks whose data shards itself must agree on one.
     is_own = rule and not rule.first_step_only and _shards_itself(loader, pipeline)
     if rule and is_own and _can_agree() and (length := length_of(loader)) is not None:
         loader = make(equal_steps=replace(rule, length=agreed_length(length, split == "train")))
@@ -91,10 +91,11 @@ def _step_rule(trainer: Trainer, pipeline: DataPipeline, split: str) -> StepRule
     if option.equal_steps or split == "train" or is_sharded_model(trainer):
         return StepRule(trainer_only=True)
     if 0 in _steps_of_ranks(trainer, pipeline, split):
-        # One small set among several must not end the run. A whole split is refused, unless it is
-        # allowed to be empty, and then Lightning never opens that rank's loader.
+        # One small evaluation set among several ("val/NAME") must not end the run. A whole split
+        # that leaves a rank empty is refused, unless empty loaders are allowed, and then Lightning
+        # never iterates over that rank's loader.
         return StepRule(trainer_only=True) if "/" in split else None
-    # Under DDP only a rank without any batch would hang the others, as it logs nothing.
+    # Under DDP only a rank without any batch would hang the others, because it logs nothing.
     may_be_empty = option.on_error == "skip" or pipeline.factory(split).data.is_stream
     return StepRule(first_step_only=True, trainer_only=True) if may_be_empty else None
 
@@ -112,12 +113,12 @@ def _shards_itself(loader: DataLoader[Batch], pipeline: DataPipeline) -> bool:
 
 
 def _can_agree() -> bool:
-    """Returns whether all ranks are here, so that they can tell each other their lengths."""
+    """Returns whether all ranks are making this call, so that they can exchange their lengths."""
     return process_rank()[1] > 1 and trainer_is_asking_for_loaders()
 
 
 def _steps_of_ranks(trainer: Trainer, pipeline: DataPipeline, split: str) -> list[int | None]:
-    """Returns the steps of the first and the last rank, or of all if each knows only its own."""
+    """Returns the first and last rank's step counts, or all ranks' if the data shards itself."""
     count = data_ranks(trainer, pipeline, split)["world_size"] or 1
     make = partial(pipeline.loader, split, world_size=count, equal_steps=False)
     if count == 1:

@@ -1,4 +1,4 @@
-"""Turns a model's outputs into the columns of the predictions table."""
+"""Turns a model's outputs into the table of predictions that `datamod predict` writes."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -19,7 +19,7 @@ from datamod.training.networks import has_tags, has_target_text, logits_of, wide
 from datamod.training.row_losses.scores import class_scores, multilabel_scores
 
 OutputColumns = dict[str, list[Cell]]
-_BETWEEN_CLASSES = "|"
+_BETWEEN_CLASSES = "|"  # separates a multi-label row's classes in one cell
 
 
 def prediction_columns(
@@ -110,6 +110,7 @@ def _joined(batches: list[Batch]) -> torch.Tensor:
 
 
 def _require_numbers(outputs: torch.Tensor, places: OutputColumns) -> None:
+    # `places` are the columns that locate each row in the data.
     if len(wild := (~outputs.isfinite().all(1)).nonzero()):
         place = ", ".join(f"{name} {values[int(wild[0])]}" for name, values in places.items())
         raise ConfigError(
@@ -123,6 +124,7 @@ def _probabilities(outputs: torch.Tensor, info: Info, are_logits: bool) -> torch
     """Returns the class probabilities, or None unless there is one float for each class."""
     if outputs.shape[1] != info.num_classes or not outputs.is_floating_point():
         return None
+    # A user's module may return probabilities already.
     are_shares = not are_logits and bool(((outputs >= 0) & (outputs <= 1)).all())
     if info.multilabel:
         return outputs if are_shares else outputs.sigmoid()
@@ -159,7 +161,7 @@ def cells(name: str, values: np.ndarray, info: Info) -> OutputColumns:
 def _labels(data: SplitData, rows: np.ndarray, info: Info) -> Labels | None:
     """Returns the rows' labels, if they are known without a scan.
 
-    Those of a user's own dataset have usually been found while making the split.
+    The labels of a user's own dataset have usually been found while making the split.
     """
     if not data.source.has_found_classes or (found := data.source.classes) is None:
         return data.reader.labels
@@ -192,7 +194,7 @@ def _label_columns(
 def _losses(
     outputs: torch.Tensor, probabilities: torch.Tensor | None, info: Info, true: np.ndarray
 ) -> OutputColumns:
-    """Returns each row's cross-entropy or mean squared error; none for ready-chosen classes."""
+    """Returns each row's cross-entropy or mean squared error; {} if the outputs are classes."""
     targets, are_probabilities = torch.tensor(true), probabilities is outputs
     if not info.classes:
         losses = (outputs.double() - targets).square().mean(1)

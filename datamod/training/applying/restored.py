@@ -32,7 +32,7 @@ from datamod.training.tasks.building import build_network, task_for
 from datamod.training.trainers import as_config_errors, quiet_lightning
 
 _STEPS = {"test": "test_step", "val": "validation_step"}
-_NO_TABLE = {
+_NO_TABLE = {  # why each kind of data has no table of predictions
     "windows": "A language model has no single prediction for a row.",
     "segmentation": "A predicted mask does not fit in a table.",
     "detection": "Predicted boxes do not fit in a table.",
@@ -65,7 +65,8 @@ class RestoredRun:
         self.data = self._data(self._config)
         factory = self.data.pipeline.factory()
         has_labels = factory.data.field_name("target") or not factory.data.record
-        has_labels = has_labels or "position_ids" in self.info.shapes  # packs make their own
+        # Packs have next-token labels.
+        has_labels = has_labels or "position_ids" in self.info.shapes
         has_labels = has_labels or self.info.kind == "windows"
         if self.info.label in ("label", "labels") and not has_labels:
             raise _no_labels()
@@ -104,7 +105,7 @@ class RestoredRun:
         self.require_one_prediction("Use `datamod test`, or trainer.predict in Python.")
         self.data = self._data(self._config)
         pipeline = self.data.pipeline
-        # Else on_error may affect the split.
+        # With a named split of files, changing on_error might change which rows are in it.
         if split == "all" or not pipeline.settings.reads_files:
             pipeline.settings.loader.on_error = "raise"  # a skipped row would shift the others
         if split == "all":
@@ -143,7 +144,7 @@ class RestoredRun:
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
-        self.model.trainer = attributes.get("_attached")  # a module is pickled without it
+        self.model.trainer = attributes.get("_attached")  # Lightning drops it when pickling
 
     def step(self, batch: Batch) -> Batch:
         """Returns the output for one batch, on the CPU. Call `prepare` first."""
@@ -193,7 +194,7 @@ class RestoredRun:
 
     def _run(self, method: str) -> Any:
         trainer = self._trainer()
-        seed_globals(derive(self._config["seed"], "weights"))  # for a module that is random
+        seed_globals(derive(self._config["seed"], "weights"))  # for a module that draws randomly
         with quiet_lightning(), as_config_errors(self._config | {"ckpt_path": self._checkpoint}):
             quietly = {} if method == "predict" else {"verbose": False}
             return getattr(trainer, method)(self.model, datamodule=self.data, **quietly)

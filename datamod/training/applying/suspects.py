@@ -1,4 +1,4 @@
-"""`datamod suspects`: a run's training rows with the highest mean loss."""
+"""Builds the table of `datamod suspects`: the training rows whose labels may be wrong."""
 
 import json
 import math
@@ -26,8 +26,8 @@ from datamod.state_codec import require_version
 from datamod.training.applying.predictions import OutputColumns, as_written, cells
 from datamod.training.row_losses.keeping import FILE, MOST_ROWS, VERSION, mean_losses
 
-_USUAL_SHARE, _USUAL_MOST = 0.01, 1000
-_SHOWN = 48
+_USUAL_SHARE, _USUAL_MOST = 0.01, 1000  # the default number of suspects: a share, with a cap
+_SHOWN = 48  # samples on the HTML page
 
 
 class _Unaugmented(Factory):
@@ -41,7 +41,7 @@ class Suspects:
     """The table of a run's training rows with the highest mean loss.
 
     `top` is the number of rows to list, or as a float their share of the training rows. The rows of
-    the run's dataset.exclude are appended, so that the table can replace that list.
+    the run's dataset.exclude are appended, so that the table can replace that setting's list.
     """
 
     def __init__(self, folder: Path, config: Config, top: int | float | None) -> None:
@@ -107,6 +107,7 @@ class Suspects:
         given, likeliest = worst["label"], worst["likeliest"]
         if info.multilabel and labels and not np.isnan(likeliest).any():
             given = labels.values[self._rows] > 0
+            # `likeliest` is the class with the highest loss. The suggestion flips its flag.
             suggested = given ^ (np.arange(given.shape[1]) == likeliest[:, None])
         elif np.isnan(given).any():
             if info.classes and (classes := self._factory.data.source.classes):

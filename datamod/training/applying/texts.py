@@ -1,4 +1,4 @@
-"""Predictions that are words: a tag for each word, or a generated text."""
+"""Decodes predicted ids into a tag for each word, or into generated text."""
 
 import math
 from itertools import chain

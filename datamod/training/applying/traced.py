@@ -1,4 +1,4 @@
-"""`datamod trace`: finds the batches of a run's step again from steps.jsonl."""
+"""Rebuilds the batches of one training step from a run's steps.jsonl, for `datamod trace`."""
 
 from datamod.aliases import Config
 from datamod.epoch.position import Bookmark, Task
@@ -12,7 +12,7 @@ from datamod.training.step_record import EpochSteps, Leg
 
 
 class TracedStep:
-    """The rows that one step was trained on, for one `rank`, or for all if that is None.
+    """The rows that one step was trained on, for one `rank`, or for all ranks if it is None.
 
     Attributes:
         table: a line for each row, with its rank, its batch and its place in the data.
@@ -67,7 +67,7 @@ class TracedStep:
 
 
 def _pipeline_of(leg: Leg, config: Config) -> DataPipeline:
-    """Returns the pipeline as it was when the leg began, and refuses data that has changed."""
+    """Returns the pipeline as it was at the leg's start or resume, and refuses changed data."""
     assert leg.state is not None
     pipeline, ranks = DataPipeline.from_config(config), {"rank": 0, "world_size": leg.world_size}
     try:

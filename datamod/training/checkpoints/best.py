@@ -1,4 +1,4 @@
-"""Follows `metric` through a run, to keep the best checkpoint and to stop early."""
+"""Tracks the config's `metric` through a run, to keep the best checkpoint and to stop early."""
 
 import json
 import logging
@@ -27,7 +27,7 @@ log = logging.getLogger("datamod")
 
 
 class BestCheckpoint:
-    """A folder's best.ckpt, and best.json with its score. Only rank 0's view of them counts."""
+    """A folder's best.ckpt, and best.json with its score. Rank 0's files decide for all ranks."""
 
     def __init__(self, folder: Path, goal: Goal) -> None:
         self.path, self._note, self._goal = folder / "best.ckpt", folder / "best.json", goal
@@ -56,7 +56,7 @@ class BestCheckpoint:
         self.note(value, step)
 
     def continue_from(self, checkpoint: Path | None, step: int) -> None:
-        """Keeps the best checkpoint of the run being resumed, and renames any other run's."""
+        """Keeps the resumed run's best checkpoint, and renames a best.ckpt of any other run."""
         earlier = None
         if checkpoint is not None and checkpoint.name.startswith("hpc_ckpt_"):
             earlier = BestCheckpoint(checkpoint.parent / "checkpoints", self._goal)
@@ -74,7 +74,7 @@ class BestCheckpoint:
 
 
 class FollowMetric(Callback):
-    """After each validation: saves the best, steps a plateau scheduler, and may stop the run.
+    """After each validation: saves the best checkpoint, steps ReduceLROnPlateau, may stop early.
 
     Lightning's own callbacks forget the best when a run's folder moves, and train on for an epoch
     when a run that has stopped is resumed.
@@ -83,7 +83,7 @@ class FollowMetric(Callback):
     def __init__(self, goal: Goal, patience: int | None, best: BestCheckpoint | None) -> None:
         self.goal, self.patience, self.best = goal, patience, best
         self._value: float | None = None  # the best so far
-        self._waited = 0  # validations since then
+        self._waited = 0  # validations since the best
         self._has_begun = self._has_warned = self._exports = False
 
     def state_dict(self) -> State:
@@ -105,14 +105,15 @@ class FollowMetric(Callback):
             )
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        # Files may move only now: the resume is accepted, and any that the config names are read.
+        # Move files only now, when the resume has been accepted and any checkpoint that the config
+        # names has been read.
         if self.best and trainer.is_global_zero and not self._has_begun:
             resumed = Path(trainer.ckpt_path) if trainer.ckpt_path else None
             self.best.continue_from(resumed, trainer.global_step)
         self._has_begun = True
 
     def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self.on_train_start(trainer, module)  # Lightning skips it if no step is left
+        self.on_train_start(trainer, module)  # Lightning skips that hook if no step is left
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if self._exports and isinstance(module, TaskModule):
@@ -136,7 +137,7 @@ class FollowMetric(Callback):
                 self.best.note(value, trainer.global_step)
 
     def offer_last(self, trainer: Trainer, metrics: Mapping[str, float], step: int) -> None:
-        """Makes last.ckpt the best if it scored better in a validation after the fit."""
+        """Copies last.ckpt to best.ckpt if it scored better in a validation after the fit."""
         value = float(metrics.get(self.goal.metric, math.nan))
         if self.best and trainer.is_global_zero and self.best.is_beaten_by(value):
             with suppress(FileNotFoundError):  # no step was taken

@@ -24,7 +24,7 @@ from datamod.integrations.lightning.ranks import is_sharded_model
 from datamod.training.tasks.base import TaskModule
 
 log = logging.getLogger("datamod")
-TERMINATED = 128 + signal.SIGTERM  # the exit status; Lightning's would be 0
+TERMINATED = 128 + signal.SIGTERM  # the exit code after SIGTERM; Lightning's would be 0
 
 
 class SaveBetweenSteps(Callback):
@@ -40,13 +40,13 @@ class SaveBetweenSteps(Callback):
 
     def __init__(self, path: Path | None, every: int | None, after_validation: bool) -> None:
         self._path, self._every, self._after_validation = path, every, after_validation
-        self._step = 0  # at the start of the batch
+        self._step = 0  # the global step at the start of the batch
         self._is_training = False
         self._is_between_steps = True
         self._is_validating = False  # if saved as True, a resume repeats the validation
         self._is_save_due = False
-        self._signals: set[int] = set()  # received, and not yet answered
-        self._requeue: tuple[int, object] | None = None  # the signal, and Lightning's handler
+        self._signals: set[int] = set()  # received, and not yet handled
+        self._requeue: tuple[int, object] | None = None  # Slurm's signal, and Lightning's handler
 
     def state_dict(self) -> State:
         return {"is_validating": True} if self._is_validating else {}
@@ -75,7 +75,7 @@ class SaveBetweenSteps(Callback):
             self._requeue = number, signal.signal(number, lambda *_: self._signals.add(number))
 
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._is_save_due = False  # the epoch before has saved at its end
+        self._is_save_due = False  # the previous epoch has saved a checkpoint at its end
         self._answer_signals(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
@@ -88,7 +88,7 @@ class SaveBetweenSteps(Callback):
             return
         if self._every and step // self._every > self._step // self._every:
             self._is_save_due = True
-        # Resumed from here, Lightning would skip the validation or the end of the epoch.
+        # A resume from here would skip the validation or the end of the epoch.
         if not (validation_is_due(trainer) or trainer.is_last_batch or step == trainer.max_steps):
             self._save_if_due(trainer)
             self._answer_signals(trainer)
@@ -101,8 +101,8 @@ class SaveBetweenSteps(Callback):
     def on_validation_batch_end(
         self, trainer: Trainer, module: LightningModule, *_: object
     ) -> None:
-        # Cut validation short, as a kill may soon follow SIGTERM. Sharded or users' modules may
-        # sync their ranks in every batch, so those have to finish.
+        # Cut validation short, because SIGKILL may soon follow SIGTERM. Sharded models and users'
+        # modules may sync their ranks in every batch, so their validation has to finish.
         is_free = trainer.world_size == 1 or (
             isinstance(module, TaskModule) and not is_sharded_model(trainer)
         )
@@ -156,7 +156,7 @@ class SaveBetweenSteps(Callback):
 def waiting_for_spawned_ranks(trainer: Trainer) -> Iterator[None]:
     """Under ddp_spawn, passes SIGTERM on to the ranks and waits for them to save.
 
-    If this process exited at once, they would die with it.
+    If this process exited at once, the ranks would die with it.
     """
     launcher: Any = trainer.strategy.launcher
     spawns = hasattr(launcher, "get_extra_results")  # only launchers that spawn have it
@@ -165,7 +165,7 @@ def waiting_for_spawned_ranks(trainer: Trainer) -> Iterator[None]:
         return
 
     def on_sigterm(*_: object) -> None:
-        if not launcher.procs:  # they are still starting
+        if not launcher.procs:  # the ranks are still starting
             raise SystemExit(TERMINATED)
         launcher.kill(signal.SIGTERM)
 

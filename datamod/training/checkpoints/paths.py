@@ -1,4 +1,4 @@
-"""Where a run's checkpoints lie. The commands use it too, so it must not import torch."""
+"""The paths of a run's checkpoints. The CLI imports this module, so it must not import torch."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ def default_checkpoint(config: Config, folder: Path) -> Path:
 
 
 def last_checkpoint(folder: Path) -> Path:
-    """Returns the run's last.ckpt, or what a kill has left of it. It may not exist."""
+    """Returns the run's last.ckpt, or its backup after an interrupted save. It may not exist."""
     return surviving(folder / "checkpoints" / "last.ckpt")
 
 
@@ -32,7 +32,7 @@ def saved_at(path: Path) -> int:
 
 
 def surviving(path: Path) -> Path:
-    """Returns `path`, or its previous version if a kill came while a folder was being replaced."""
+    """Returns `path`, or its "old" backup if a kill interrupted replacing a folder of shards."""
     return beside(path, "old") if not path.exists() and beside(path, "old").exists() else path
 
 

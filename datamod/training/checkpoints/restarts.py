@@ -24,7 +24,7 @@ def checkpoint_to_resume(config: Config, folder: Path) -> str | None:
     if (job := _job()) is None:
         return given
     at_signals, newest = requeue_checkpoints(config, folder), newest_saved(config, folder)
-    began = folder / f".{job}"  # its time tells this job's checkpoints from older ones
+    began = folder / f".{job}"  # a marker, whose mtime tells this job's checkpoints from older ones
     is_restarted = torchrun.is_restarted() or os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
     is_own = is_restarted and 0 < saved_at(began) < saved_at(newest)
     if not (is_restarted and began.exists()):
@@ -54,7 +54,7 @@ def _job() -> str | None:
 
 
 class RequireOneStart(Callback):
-    """Refuses ranks that start at different steps, as each node finds its own checkpoint."""
+    """Refuses ranks that start at different steps, because nodes found different checkpoints."""
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         own = torch.tensor(trainer.global_step, device=module.device)

@@ -1,4 +1,4 @@
-"""Finds and checks the checkpoint to resume, and protects an earlier run's."""
+"""Finds and checks the checkpoint to resume, and keeps a new run from overwriting an old one's."""
 
 import copy
 import filecmp
@@ -29,7 +29,8 @@ from datamod.training.supervised import INFO_KEY
 
 log = logging.getLogger("datamod")
 
-# The loader's keys either cannot change the batches, or are checked against its state.
+# The config groups in which a resume warns of changes. The loader's keys either cannot change the
+# batches, or are checked against the loader's saved state.
 _COMPARED = [group for group in GROUPS if group not in ("loader", "trainer", "prepare")]
 RUN_KEY, RUN_VERSION = "datamod_run", 1
 
@@ -72,9 +73,9 @@ def run_record(saved: State) -> State:
 
 
 def newest_checkpoint(config: Config, folder: Path) -> str | None:
-    """Returns the newest checkpoint of the folder's latest run, or None if that has saved none.
+    """Returns the newest checkpoint of the folder's latest run, or None if it has saved none.
 
-    Until it saves, last.ckpt may belong to an earlier run.
+    Until that run saves, last.ckpt may belong to an earlier run.
     """
     newest = newest_saved(config, folder)
     is_earlier = newest == last_checkpoint(folder) and newest.exists() and _is_copied(newest)
@@ -99,7 +100,7 @@ def check_checkpoint(config: Config) -> State | None:
         return None
     path, way_out = Path(given), "A run keeps its own in checkpoints/last.ckpt."
     if (path / "latest").is_file():
-        return None  # DeepSpeed's, which only it can read
+        return None  # a DeepSpeed checkpoint, which only DeepSpeed can read
     if not unsharded_part(path).is_file():
         if surviving(path) != path:
             way_out = f"A kill interrupted its saving. Use ckpt_path={surviving(path)}."
@@ -118,7 +119,7 @@ def check_checkpoint(config: Config) -> State | None:
         _warn_of_changes(path.absolute().parent.parent / "config.yaml", config)
     elif path.name.startswith("hpc_ckpt_"):
         _warn_of_changes(path.with_name("config.yaml"), config)
-    # Copied, as Windows cannot replace the file while any tensor is mapped from it.
+    # Copy the entries, because Windows cannot replace the file while any tensor is mapped from it.
     ours = saved.keys() & {RUN_KEY, INFO_KEY, DataModule.__name__}
     return {key: copy.deepcopy(saved[key]) for key in ours}
 
@@ -126,7 +127,7 @@ def check_checkpoint(config: Config) -> State | None:
 def _check_optimization(config: Config, then: State, groups: list[State]) -> None:
     """Refuses a changed optimizer or scheduler, and warns of a changed lr or weight decay.
 
-    A resume takes those values from the checkpoint.
+    A resume takes the lr and the weight decay from the checkpoint.
     """
     for group in ("optimizer", "scheduler"):
         if then[group] != (now := config[group].get("_target_")):
@@ -136,7 +137,7 @@ def _check_optimization(config: Config, then: State, groups: list[State]) -> Non
                 "all of a run's settings."
             )
     wishes = {"optimizer.weight_decay": config["optimizer"].get("weight_decay")}
-    if then["scheduler"] in (None, CosineOptions._target_):  # others may set any rate
+    if then["scheduler"] in (None, CosineOptions._target_):  # other schedulers may set any lr
         own = config["optimizer"].get("lr")
         wishes |= {"lr": config["model"].get("lr", config["lr"]) if own is None else own}
     for key, wish in wishes.items() if groups else ():
@@ -149,7 +150,7 @@ def _check_optimization(config: Config, then: State, groups: list[State]) -> Non
 
 @rank_zero_only
 def _warn_of_changes(file: Path, config: Config) -> None:
-    """Warns of settings that differ from the resumed run's, as an override is easily forgotten."""
+    """Warns of settings that differ from the resumed run's: an override is easily forgotten."""
     with suppress(OSError, ValueError, yaml.YAMLError):
         then = yaml.safe_load(file.read_bytes())
         if changes := list(_changes(then, config)) if isinstance(then, dict) else []:
@@ -180,7 +181,7 @@ def _changes(then: Config, now: Config) -> Iterator[str]:
 def keep_earlier_checkpoint(folder: Path) -> None:
     """Copies an earlier run's last.ckpt to earlier_N.ckpt before a new run overwrites it.
 
-    It is not moved, as the new run may yet read it.
+    The file is not moved, because the new run may still read it.
     """
     if (last := last_checkpoint(folder)).exists():
         names = (last.with_name(f"earlier_{number}.ckpt") for number in count(1))

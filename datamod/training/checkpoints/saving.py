@@ -31,13 +31,13 @@ class SafeTrainer(Trainer):
         self.seconds_saving += time.perf_counter() - began
 
     def _save(self, filepath: str | Path, *arguments: Any, **keywords: Any) -> None:
-        # Another plugin may write later, or elsewhere.
+        # Another CheckpointIO plugin may write asynchronously, or to another place.
         if "://" in str(filepath) or type(self.strategy.checkpoint_io) is not TorchCheckpointIO:
             super().save_checkpoint(filepath, *arguments, **keywords)
             return
         path = Path(filepath)
         if self.is_global_zero:
-            _remove(beside(path, "draft"))  # what a kill has left
+            _remove(beside(path, "draft"))  # left by an interrupted save
         self.strategy.barrier()
         super().save_checkpoint(beside(path, "draft"), *arguments, **keywords)
         if self.is_global_zero:

@@ -1,4 +1,4 @@
-"""Checks that a run does not evaluate on rows that its init_from run was trained on."""
+"""Checks that a run does not evaluate on rows that the run named by `init_from` trained on."""
 
 import os
 from collections import Counter
@@ -17,8 +17,8 @@ from datamod.pipeline.data.inherited import warn_of_run
 from datamod.pipeline.factory import Factory
 from datamod.pipeline.pipeline import DataPipeline
 
-_MOST_ROWS = 10_000_000  # of earlier data that is opened again
-_COMPARED_ROWS, _COMPARED_FILES = 20_000, 2_000  # of each split
+_MOST_ROWS = 10_000_000  # an earlier run's data is not reopened if it has more rows
+_COMPARED_ROWS, _COMPARED_FILES = 20_000, 2_000  # the most that are hashed in each split
 
 
 def require_unseen_rows(pipeline: DataPipeline, state: State, trained: Config) -> None:
@@ -89,7 +89,7 @@ def _is_local(path: object) -> bool:
 def _hash_counts(data: SplitData, rows: Indices) -> list[Counter[int]]:
     """Counts the hashes of evenly spaced rows: of their inputs, and of inputs with targets.
 
-    The second kind repeats less often by chance.
+    The hashes with targets repeat less often by chance.
     """
     roles = [
         [name for name, spec in data.fields.items() if spec.role == role]
@@ -107,8 +107,9 @@ def _hashed(inputs: list[str], targets: list[str], sample: Sample) -> tuple[int,
 
 
 def _overlap(held: Counter[int], known: Counter[int]) -> bool:
-    """Returns whether more held-out samples are in `known` than its own repeats would explain."""
+    """Returns whether more held-out samples are in `known` than its duplicate rate explains."""
     chance = sum(count for count in known.values() if count > 1) / max(known.total(), 1)
     expected = chance * held.total()
     found = sum(count for each, count in held.items() if each in known)
+    # Allow four binomial standard deviations, and up to two more samples.
     return found > expected + 4 * (expected * (1 - chance)) ** 0.5 + min(held.total() // 10, 2)

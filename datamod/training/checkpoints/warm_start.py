@@ -1,4 +1,4 @@
-"""`init_from` and `freeze`: starting from another run's weights, and keeping some as they are."""
+"""Fine-tuning: `init_from` starts from another run's weights, and `freeze` fixes some of them."""
 
 import logging
 from collections.abc import Iterable
@@ -28,7 +28,7 @@ from datamod.training.tasks.building import build_network
 
 log = logging.getLogger("datamod")
 _LABEL_SCALE = {"label_mean", "label_std"}  # buffers that belong to a regression's head
-_OUTPUT_COUNTS = ("num_classes", "out_features", "num_labels")  # as models name that argument
+_OUTPUT_COUNTS = ("num_classes", "out_features", "num_labels")  # models' output-size arguments
 
 
 class WarmStart:
@@ -52,7 +52,7 @@ class WarmStart:
             require_unseen_rows(data.pipeline, read_checkpoint(file)[DataModule.__name__], before)
 
     def load_into(self, model: LightningModule, sizes: dict[str, int]) -> set[str]:
-        """Loads the weights, and returns the names of those left out because the head is new."""
+        """Loads the weights, and returns the names of any that are skipped for a new head."""
         weights, own = self._saved["state_dict"], model.state_dict()
         head: set[str] = set()
         if not self._has_same_outputs():
@@ -76,7 +76,7 @@ class WarmStart:
         return self._has_same_label and _outputs(then) == _outputs(now)
 
     def _head(self, model: LightningModule, sizes: dict[str, int]) -> set[str]:
-        """Returns the names of the weights whose shape changes with one more output."""
+        """Returns the names of the head's weights, whose shapes change with one more output."""
         info, spec = self._data.info, sizes | self._config["model"]
         spec |= {key: spec[key] + 1 for key in _OUTPUT_COUNTS if spec.get(key)}
         if info.classes:
@@ -158,7 +158,7 @@ def _outputs(info: Info) -> tuple[object, ...]:
 
 
 def _compare_transforms(then: Config, config: Config) -> None:
-    """Warns if the evaluation transform differs from the earlier run's, and refuses a lost one.
+    """Warns if the evaluation transform differs from the earlier run's, and refuses to drop it.
 
     A different transform may be intended, but a missing one is an oversight.
     """

@@ -22,12 +22,13 @@ from datamod.training.row_losses.scores import RowScores, Unscored, all_scored
 from datamod.training.tasks.base import TaskModule
 
 FILE, KEY, VERSION = "row_losses.npz", "datamod_row_losses", 1
-MOST_ROWS = 1 << 21  # of a larger dataset, only so many of the worst are kept
-# `loss` is the sum over the visits. `likeliest` is the latest prediction that was not the label.
+MOST_ROWS = 1 << 21  # of a larger dataset, only this many rows with the highest loss are kept
+# One row's record. `visits` counts the times that the row was trained on, and `loss` is the sum
+# over them. `likeliest` is the latest prediction that differed from the label.
 RECORD = np.dtype(
     [("row", "<i8"), ("visits", "<f4"), ("loss", "<f4"), ("label", "<f4"), ("likeliest", "<f4")]
 )
-_STEPS_AT_ONCE = 256
+_STEPS_AT_ONCE = 256  # the steps whose scores are copied from the device as one block
 _NO_LOSS = (
     "the model gives no loss for each row.\nReturn a dict from training_step with the loss, and "
     "under row_losses a tensor with one for each row of the batch."
@@ -49,9 +50,11 @@ class KeepRowLosses(Callback):
     def __init__(self, folder: Path) -> None:
         self._file, self._is_training = folder / FILE, False
         self._all = np.empty(0, RECORD)  # the collected sums, on rank 0
-        self._own = [np.empty(0, RECORD)]  # not yet collected: the sums, then newer blocks
+        self._own = [np.empty(0, RECORD)]  # this rank's sums, then its newer blocks
         self._latest: deque[RowScores | Unscored] = deque(maxlen=1)  # filled by `score_rows`
         self._steps: list[tuple[object, RowScores | Unscored]] = []  # with their batches' keys
+        # The block being copied: its rows' positions, scores, CUDA event, and whether MixUp or the
+        # like has mixed rows.
         self._sent: tuple[np.ndarray, torch.Tensor, torch.cuda.Event | None, bool] | None = None
         self._obstacle: str | None = None  # why the rows have no losses
 
@@ -68,7 +71,7 @@ class KeepRowLosses(Callback):
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._is_training = True
-        self._save(trainer)  # the folder may hold an earlier run's
+        self._save(trainer)  # replaces any file of an earlier run
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, *_: object
@@ -78,10 +81,10 @@ class KeepRowLosses(Callback):
         delivered = self._cursor.progress.keys
         keys = delivered.popleft() if delivered else None
         scores = self._latest.pop() if self._latest else None
-        if len(delivered) > 1:  # Lightning reads one ahead at most, so a step has taken several
+        if len(delivered) > 1:  # Lightning prefetches at most one, so the step took several batches
             self._obstacle = self._obstacle or _OTHER_ROWS
             delivered.clear()
-        if self._obstacle or not outputs:  # the step was left out
+        if self._obstacle or not outputs:  # no losses can be kept, or the step was skipped
             return
         if "row_losses" in outputs:
             scores = RowScores(torch.as_tensor(outputs["row_losses"]).detach().flatten().clone())
@@ -105,7 +108,7 @@ class KeepRowLosses(Callback):
     ) -> None:
         if self._is_training and not is_emergency():
             self._collect(trainer)
-            if self._saved_step != trainer.global_step:  # best and last may share a step
+            if self._saved_step != trainer.global_step:  # best.ckpt and last.ckpt may share a step
                 self._save(trainer)
         columns = {name: torch.from_numpy(self._all[name].copy()) for name in RECORD.names or ()}
         checkpoint[KEY] = {"version": VERSION, **columns}
@@ -154,7 +157,7 @@ class KeepRowLosses(Callback):
         visits["loss"], visits["label"], visits["likeliest"] = block.numpy()
         visits["likeliest"][visits["likeliest"] == visits["label"]] = np.nan
         if self._is_checked:
-            # A mixed image counts for its row if most of it is of that row's class.
+            # An image mixed by MixUp or the like counts only if its row's class dominates it.
             is_own = np.isclose(visits["label"], self._labels_of(visits["row"]), 1e-6, 0)
             visits = visits[is_own]
             if not (is_own.any() if is_mixed else is_own.all()):

@@ -21,11 +21,11 @@ class RowScores(NamedTuple):
     is_mixed: bool = False  # as by MixUp; `label` is then the class with the largest share
 
 
-Scorer = Callable[[torch.Tensor, torch.Tensor], RowScores]  # of outputs and targets
+Scorer = Callable[[torch.Tensor, torch.Tensor], RowScores]  # takes outputs, targets
 
 
 class Unscored(NamedTuple):
-    """A small batch to be scored later, as scoring many at once costs little more than one."""
+    """A small batch to be scored later: scoring many at once costs little more than scoring one."""
 
     outputs: torch.Tensor
     targets: torch.Tensor
@@ -82,7 +82,7 @@ def pixel_scores(logits: torch.Tensor, masks: torch.Tensor, ignore: int) -> RowS
 
 
 def mean_scores(losses: torch.Tensor, is_counted: torch.Tensor) -> RowScores:
-    """Averages each row's losses over its counted tokens or pixels. The others' must be 0."""
+    """Averages each row's losses over its counted tokens or pixels. Uncounted losses must be 0."""
     sums = losses.reshape(len(is_counted), -1).float().sum(1)
     return RowScores(sums / is_counted.flatten(1).sum(1))
 

@@ -1,4 +1,4 @@
-"""The base class of datamod's LightningModules, and giving any module the config's optimizer."""
+"""The base class of datamod's LightningModules, and how a module gets the config's optimizer."""
 
 import logging
 from collections import deque
@@ -33,8 +33,8 @@ class TaskModule(LightningModule):
 
     def __init__(self) -> None:
         super().__init__()
-        # Both count rows or tokens, averaged over ranks: `_step_count` over the step's batches so
-        # far, and `_unit` in its first batch that had any.
+        # `_step_count` is the number of rows or tokens in the step's batches so far, and `_unit`
+        # the number in the step's first non-empty batch. Both are averaged over the ranks.
         self._step_count = self._unit = torch.zeros(())
         self.batch_sums = torch.zeros(2)  # the latest batch's loss sum and count, over all ranks
 
@@ -49,8 +49,8 @@ class TaskModule(LightningModule):
     def weighted(self, loss: torch.Tensor, count: torch.Tensor, batch_index: int) -> torch.Tensor:
         """Returns the loss for `training_step`, given a mean `loss` over `count` rows or tokens.
 
-        It is scaled so that the step's gradient equals that of one large batch, made of all ranks'
-        accumulated batches.
+        The loss is scaled so that the step's gradient equals that of one large batch, made of all
+        ranks' accumulated batches.
         """
         sums = torch.stack([loss.detach().float() * count, count.float()])
         if self.trainer.world_size > 1 and torch.distributed.is_initialized():
@@ -65,12 +65,13 @@ class TaskModule(LightningModule):
             and has_images(self.info)
             and not is_sharded_model(self.trainer)
         ):
-            # DDP waits for every weight's gradient, also if this rank's rows have no image.
+            # DDP waits for every weight's gradient, even if this rank's rows have no image.
             loss = loss + 0 * sum(each.flatten()[0] for each in self.parameters())
         mean_count = self.batch_sums[1] / self.trainer.world_size
         if batch_index % self._batches_in_step == 0:
             self._step_count = self._unit = torch.zeros_like(mean_count)
-        # The step's count is known only at its end. Until then, this keeps gradients in range.
+        # The step's total count is known only at its end. Until then, dividing by `_unit` keeps the
+        # gradients in range.
         self._unit = torch.where(self._unit > 0, self._unit, mean_count)
         self._step_count = self._step_count + mean_count
         return loss * (count / torch.where(self._unit > 0, self._unit, 1))
@@ -82,7 +83,7 @@ class TaskModule(LightningModule):
         """
         if self._batches_in_step > 1:
             factor = self._batches_in_step * self._unit / self._step_count
-            factor = torch.where(self._step_count > 0, factor, 1)  # an `if` would wait for a GPU
+            factor = torch.where(self._step_count > 0, factor, 1)  # an `if` would sync the GPU
             for parameter in self.parameters():
                 if parameter.grad is not None:
                     parameter.grad.mul_(factor)
@@ -113,9 +114,10 @@ def attach_optimizer(
     goal: Goal | None,
     swept: Sequence[str] = (),
 ) -> Optimization | None:
-    """Gives the module the config's optimizer and returns its settings; None if it has its own.
+    """Gives the module the config's optimizer and returns its settings, or None if it has its own.
 
-    Optimizer keys then have no effect: those in `swept` are refused, and others get a warning.
+    With a module's own optimizer, the config's optimizer keys have no effect: keys in `swept` are
+    refused, and others get a warning.
     """
     if not has_own_optimizer(type(module)):
         optimization = Optimization(config["optimizer"], config["scheduler"], goal)
@@ -133,5 +135,5 @@ def attach_optimizer(
 def _configure(
     optimization: Optimization, module: LightningModule, lr: float
 ) -> OptimizerLRScheduler:
-    # A tuner may have changed the rate of one of our modules.
+    # Lightning's tuner may have changed a TaskModule's `lr`.
     return optimization.configure(module, module.lr if isinstance(module, TaskModule) else lr)

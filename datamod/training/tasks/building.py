@@ -19,6 +19,8 @@ from datamod.training.networks import element_count, ignored_inputs, takes_batch
 from datamod.training.supervised import Supervised
 from datamod.training.tasks.own_loss import OwnLoss
 
+# Limits on the regression labels that scale the outputs: the values in one label, and the values
+# that are copied from overlapping windows.
 _MAX_OUTPUTS, _MAX_COPIED = 1000, 1 << 24
 
 

@@ -33,7 +33,7 @@ class Loss:
         if options.row_weights is not None:
             _require_no_input(str(options.row_weights), factory)
         self._class_weights = _class_weights(options.class_weights, info, factory)
-        # Torch smooths only classes that exclude each other.
+        # torch has label smoothing only for exclusive classes, so multi-label is smoothed here.
         self._tag_smoothing = options.label_smoothing if info.multilabel else 0
         usual = "BCEWithLogitsLoss" if info.multilabel else "CrossEntropyLoss"
         target = options._target_ or f"torch.nn.{usual if classes else 'MSELoss'}"
@@ -67,7 +67,7 @@ class Loss:
         self, heads: list[torch.Tensor], targets: torch.Tensor, batch: Batch
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the mean loss and its total weight. `heads` after the first are auxiliary."""
-        if not len(targets):  # the mean of nothing is NaN
+        if not len(targets):  # the mean loss of no targets would be NaN
             return heads[0].sum(), heads[0].new_zeros(())
         self._move_to(heads[0])
         if self._tag_smoothing:
@@ -87,7 +87,7 @@ class Loss:
         return total / torch.where(count > 0, count, torch.inf), count
 
     def _move_to(self, outputs: torch.Tensor) -> None:
-        """Gives the weights the outputs' device and dtype."""
+        """Gives the loss's weights the outputs' device and dtype."""
         if isinstance(self._function, nn.Module):
             self._function.to(outputs)
         if self._class_weights is not None:
@@ -96,7 +96,7 @@ class Loss:
                 self._function.keywords[self._weight_argument] = self._class_weights
 
     def _shares(self, targets: torch.Tensor) -> torch.Tensor:
-        """Returns what each label adds to the mean's divisor in torch, as [rows, pixels or 1]."""
+        """Returns each label's weight in the divisor of torch's mean, as [rows, pixels or 1]."""
         if targets.is_floating_point():
             return torch.ones(len(targets), 1, device=targets.device)
         labels = targets.reshape(len(targets), -1)
@@ -143,7 +143,7 @@ def _require_an_effect(options: LossOptions, info: Info, classes: int) -> None:
 def _require_no_input(name: str, factory: Factory) -> None:
     """Refuses a weight column that is also a feature, unless the user listed it as one.
 
-    Weights often follow from the label, and would leak it.
+    Weights often follow from the label, and would leak the label to the model.
     """
     for data in factory.data.members.values() or [factory.data]:
         is_guessed = not (getattr(data.option, "columns", 0) or getattr(data.option, "fields", 0))

@@ -1,4 +1,4 @@
-"""Training a model that computes its own loss, as those of transformers do."""
+"""Trains a model that computes its own loss, as transformers' models do."""
 
 from typing import Any
 
@@ -91,7 +91,7 @@ class OwnLoss(Supervised):
             self._keeps_samples_apart = True
         labels = arguments["labels"]
         if not self._classes and type(self.network).__name__.endswith("ForTokenClassification"):
-            self._require_outputs(int(labels.max()) + 1)  # ready labels declare no classes
+            self._require_outputs(int(labels.max()) + 1)  # pretokenised data has no classes
         outputs = self.network(**arguments)
         loss = outputs.get("loss") if isinstance(outputs, dict) else getattr(outputs, "loss", None)
         if loss is None:
@@ -109,7 +109,7 @@ class OwnLoss(Supervised):
             score = token_scores if labels.ndim > 1 else class_scores
             self.score_rows(score, logits[..., : self._classes or None], labels)
         targets = labels[has_label]
-        if not len(targets):  # the mean of nothing is NaN
+        if not len(targets):  # the mean loss of no targets is NaN
             loss = logits.sum() * 0
         if not self._classes:
             return widened(loss), targets, targets

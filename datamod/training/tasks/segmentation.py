@@ -9,7 +9,7 @@ from torch import nn
 from datamod.errors import ConfigError
 from datamod.training.networks import widened
 
-AUXILIARY_WEIGHT = 0.5  # as in torchvision's training of its models
+AUXILIARY_WEIGHT = 0.5  # of auxiliary heads' losses, as in torchvision's training recipes
 
 
 def pixel_logits(network: nn.Module, images: torch.Tensor, classes: int) -> list[torch.Tensor]:
@@ -46,7 +46,7 @@ class PixelScores(torchmetrics.Metric):
     """Loss, accuracy and mean IoU, from sums over all pixels, so that batching changes nothing."""
 
     loss_sum: torch.Tensor
-    counts: torch.Tensor  # [3, classes]: the true pixels, the predicted ones, and those in both
+    counts: torch.Tensor  # [3, classes]: labelled pixels, predicted pixels, true positives
 
     def __init__(self, classes: int, ignore: int) -> None:
         super().__init__()
@@ -58,14 +58,15 @@ class PixelScores(torchmetrics.Metric):
         counted = masks != self.ignore
         true, predicted = masks[counted], outputs.max(1).indices[counted]
         each = true, predicted, true[true == predicted]
-        # Not in place: under ddp_spawn these start out in memory that all ranks share.
+        # Not in place: under ddp_spawn the metric's states start out in memory that all ranks
+        # share.
         self.counts = self.counts + torch.stack([p.bincount(minlength=self.classes) for p in each])
         self.loss_sum = self.loss_sum + mean_loss * len(true)
 
     def compute(self) -> dict[str, torch.Tensor]:
         true, predicted, both = self.counts
         either = true + predicted - both
-        # A class that is neither there nor predicted has no IoU, and nor has an ignored one.
+        # A class that is neither labelled nor predicted has no IoU, and nor has an ignored one.
         has_iou = (either > 0) & (torch.arange(self.classes, device=true.device) != self.ignore)
         return {
             "loss": self.loss_sum / true.sum(),

@@ -1,4 +1,4 @@
-"""Judges whether samples are equal by chance, and not because they were copied."""
+"""Judges whether samples that are equal across splits match by chance, and are no leak."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -12,8 +12,10 @@ from datamod.inspection.checks.duplicates.compared import is_text, probe
 from datamod.inspection.hashing import as_array, hash_value
 from datamod.inspection.inspected import Inspected
 
-_COMMON_IN_TEXT = 0.02  # short sentences recur in any corpus
-_PROBED_VALUES = 512
+_COMMON_IN_TEXT = 0.02  # a lower share of matches is excused: short sentences recur in any corpus
+_PROBED_VALUES = 512  # the most values of a field that are compared
+# Samples count as combinations of few values if they occur 5 times on average, and vary at fewer
+# than 8 positions.
 _MANY_REPEATS, _FEW_PLACES = 5, 8
 
 
@@ -26,6 +28,7 @@ def excuse(
     if has_text and share < _COMMON_IN_TEXT:
         return "So few are usual in text."
     distinct = {tuple(trait for value in each for trait in _traits(value)) for each in samples}
+    # The value counts at each position.
     places = [Counter(place) for place in zip_longest(*distinct)]
     are_few = _are_combinations(places, len(distinct)) and _repeat_often(hashes)
     if are_few or len(hashes) * _chance_of_a_match(places, len(distinct)) >= share / 10:
@@ -62,4 +65,4 @@ def _chance_of_a_match(places: list[Counter[Hashable]], samples: int) -> float:
         return 0.0
     agreeing = np.array([sum(n * (n - 1) for n in place.values()) for place in places])
     chance = (agreeing / (samples * (samples - 1))).prod()
-    return float(chance ** (2 / 3))  # allows for places that depend on each other
+    return float(chance ** (2 / 3))  # allows for correlation between positions

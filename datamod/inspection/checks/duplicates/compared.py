@@ -1,4 +1,4 @@
-"""Chooses the fields by which samples are compared."""
+"""Chooses the fields by which samples are compared in the search for copies across splits."""
 
 import re
 from collections.abc import Generator
@@ -16,13 +16,13 @@ from datamod.inspection.inspected import Inspected
 
 _PROBED_ROWS, _PROBE_SECONDS = 256, 1.0
 _ID_NAME = re.compile(r"(^|[._ ])(id|idx|index|uid|uuid)$", re.IGNORECASE)
-_TELLING_WORDS, _TELLING_FLOATS = 4, 3
+_TELLING_WORDS, _TELLING_FLOATS = 4, 3  # so many words, or floats, can identify a sample
 
 
 class Compared(NamedTuple):
     """The names of the fields that are compared."""
 
-    contents: list[str]
+    contents: list[str]  # the fields that identify a sample
     floats: list[str]  # float scalars beside arrays, which may be inputs or only metadata
 
     @property
@@ -82,7 +82,7 @@ def _varies(inspected: Inspected, fields: list[str]) -> bool:
 
 
 def _ids(inspected: Inspected, fields: list[str], sample: dict[str, Sample]) -> list[str]:
-    """Returns the fields that look like row ids: unique scalars, whole or named as an id."""
+    """Returns the fields that look like row ids: unique scalars, integer or named as an id."""
     fixed = [name for name in fields if name not in inspected.data.samples.ragged]
     if not (suspects := [name for name in fixed if _may_be_id(name, sample[name])]):
         return []
@@ -106,7 +106,7 @@ def _may_be_id(name: str, value: Sample) -> bool:
 def _is_telling(values: list[Sample]) -> bool:
     """Returns whether the values identify a sample without its ids.
 
-    In (user, item, rating) they do not, as the ids are the data.
+    In (user, item, rating) they do not, because the ids are the data.
     """
 
     def tells_alone(value: Sample) -> bool:

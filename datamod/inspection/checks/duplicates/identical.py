@@ -1,4 +1,4 @@
-"""Finds identical samples in different splits."""
+"""Finds identical samples in different splits, which leak training data into evaluation."""
 
 import os
 from collections.abc import Sequence
@@ -29,8 +29,8 @@ class Hashes(NamedTuple):
     """Row numbers, with two hashes for each row."""
 
     rows: Indices
-    contents: np.ndarray
-    values: np.ndarray  # of the contents and the floats beside them
+    contents: np.ndarray  # the hash of the fields that identify a sample
+    values: np.ndarray  # the hash of those fields and the float scalars beside them
 
 
 def identical_samples(inspected: Inspected) -> list[Overlap]:
@@ -74,7 +74,7 @@ def _compare_contents(
 ) -> None:
     """Remarks on samples that differ only in a float scalar.
 
-    Only the user knows whether that is an input, or a time stamp that hides copies.
+    Only the user knows whether that float is an input, or a time stamp that hides copies.
     """
     one, other = parts[first].contents, parts[second].contents
     count = len(_among(other, one))
@@ -119,7 +119,7 @@ def _of_files(inspected: Inspected, paths: Sequence[str]) -> Hashes:
     """Hashes the files whose size also occurs in another split, as only those can be copies."""
     sizes = np.full(len(paths), -1)
     for row, path in enumerate(paths):
-        with suppress(OSError):  # it is reported when it is decoded
+        with suppress(OSError):  # a missing file is reported when it is decoded
             sizes[row] = os.stat(path).st_size
     lengths, splits = np.unique(
         np.concatenate([np.unique(sizes[rows]) for rows in inspected.rows.values()]),
@@ -127,7 +127,7 @@ def _of_files(inspected: Inspected, paths: Sequence[str]) -> Hashes:
     )
     alike = np.flatnonzero(np.isin(sizes, lengths[(splits > 1) & (lengths > 0)]))
     alike = alike[np.argsort(sizes[alike], kind="stable")]
-    rows = alike[(sizes[alike] + 16384).cumsum() <= SCANNED_BYTES]  # opening one has its cost too
+    rows = alike[(sizes[alike] + 16384).cumsum() <= SCANNED_BYTES]  # an open counts as 16 KiB
     if len(rows) < len(alike):
         inspected.log.gap(
             WHAT,

@@ -1,4 +1,4 @@
-"""Finds near copies in different splits."""
+"""Finds near copies of images or texts in different splits, which leak into evaluation."""
 
 import os
 from itertools import combinations
@@ -17,13 +17,13 @@ from datamod.pipeline.near_copies import compared_input
 
 WHAT = "similar samples"
 _MOST_ROWS, _MOST_IMAGE_BYTES, _MOST_TEXT_BYTES = 200_000, 256 << 20, 64 << 20
-_SHOWN = 8  # pairs, for each two splits
+_SHOWN = 8  # the example pairs kept for each pair of splits
 
 
 def similar_samples(inspected: Inspected, group: ColumnKey) -> list[Overlap]:
     """Returns, for each pair of splits, how many of the second's samples have a near copy.
 
-    Those that `identical_samples` has found are left out. `group` is the value of --group.
+    Samples that `identical_samples` has found are left out. `group` is the value of --group.
     """
     data, is_asked_for = inspected.data, names_near_copies(inspected, group)
     parts = list(data.members.values()) or [data]
@@ -37,8 +37,10 @@ def similar_samples(inspected: Inspected, group: ColumnKey) -> list[Overlap]:
             return []
         if not is_asked_for:
             if inputs[0].name != next(iter(parts[0].declared), inputs[0].name):
-                return []  # a note beside the input may well repeat
+                return []  # the image or text is not the first field, and may well repeat
             _require_small(parts, inputs)
+        # Each row's cluster, the pairs found near, and False for blank images or very short texts,
+        # which repeat by chance.
         try:
             codes, links, is_telling = find_clusters(inputs)
         except RandomSamples:
@@ -51,7 +53,7 @@ def similar_samples(inspected: Inspected, group: ColumnKey) -> list[Overlap]:
         found.append({"of": "near copies", "by": by, "between": [first, second], "rows": len(rows)})
         if not len(rows):
             continue
-        # A row is shown with one that it is linked to, or else with any of its cluster.
+        # Show each row beside a row that it is directly near, or else any row of its cluster.
         mates = np.zeros(len(codes), np.int64)
         mates[codes[one]] = one
         mates, is_direct = mates[codes], np.zeros(len(codes), bool)
