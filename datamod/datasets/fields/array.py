@@ -30,7 +30,7 @@ from datamod.sources import Ragged
 from datamod.transforms.edit import MAX_COLOURS
 
 _DTYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float32}
-_CHECKED_BYTES = 32 << 20  # of a stored array, at once
+_CHECKED_BYTES = 32 << 20  # how much of a stored array is checked at once
 _PROBED = 128  # files, at most, to find one that can be read
 _SUFFIX = re.compile(r"\.(?![eE]\d)[a-zA-Z]\w*\s*$")  # of a path, and not of the number 1.e5
 
@@ -49,7 +49,7 @@ class ArrayField(ParsedField[ArrayKeys]):
         has_files = options.key is not None or options.root is not None
         if self.rows.stored(self.columns[0]):
             self._refuse_keys("key", "root", "pad")
-        elif self.rows.is_held and not has_files:  # other rows would take a pass to tell
+        elif self.rows.is_held and not has_files:  # rows not in memory would need a full pass
             (block,) = self.rows.parsed(self)
             self._parsed, has_files = block.parsed, "has_files" in block.parsed.meta
         if has_files:
@@ -89,7 +89,7 @@ class ArrayField(ParsedField[ArrayKeys]):
         column = cells.raw(name)
         if _is_file(next(filter(None, (cell.as_py() for cell in column[:_PROBED])), None)):
             return Entry({}, {"has_files": True})
-        with suppress(ValueError):  # then one by one, which names a bad row
+        with suppress(ValueError):  # on failure, convert cell by cell to name the bad row
             return self._entry(*_flattened(column))
         rows: list[np.ndarray] = []
         for row, cell in enumerate(column.to_pylist()):
@@ -137,7 +137,7 @@ class ArrayField(ParsedField[ArrayKeys]):
         """The dtype for a stored array. Its values are checked only if they might not fit."""
         own = common_dtype(pieces)
         dtype = np.dtype(self.options.dtype) if self.options.dtype else own
-        if dtype == np.uint64 and pieces[0].ndim == 1:  # torch cannot stack single ones
+        if dtype == np.uint64 and pieces[0].ndim == 1:  # torch cannot stack uint64 scalars
             dtype = np.dtype(np.int64)
         if dtype is None or (own is not None and np.can_cast(own, dtype)):
             return dtype
@@ -238,7 +238,7 @@ def _is_file(cell: Cell) -> bool:
 
 
 def _converted(values: np.ndarray, dtype: DTypeLike | None) -> np.ndarray:
-    """The values as `dtype`. Raises ValueError if that loses any, but floats may round."""
+    """The values as `dtype`. Raises ValueError if a value changes, but floats may round."""
     if values.dtype.kind not in "biufc":
         raise ValueError("it has gaps, or values that are not numbers")
     dtype = np.dtype(dtype or common_dtype([values]))

@@ -21,7 +21,7 @@ from datamod.errors import ConfigError, conflict
 from datamod.indices import Indices
 from datamod.system.progress import progress_bar
 
-_PROBED = 64
+_PROBED = 64  # clips whose sample rate is looked at, if the files are stored in cells
 _TIMES = ("start", "end", "duration")
 
 
@@ -49,7 +49,7 @@ class AudioField(MediaField[AudioKeys]):
         super().__init__(options, context)
         self._require_as_trained()
         self._times = self._read_times()
-        self.headers: dict[int, Header] = {}  # of the readable files, with their rows' frames
+        self.headers: dict[int, Header] = {}  # by row; `frames` counts only the row's own segment
         self._faults: dict[int, BadClip] = {}
         if self.paths is None:
             self._rates = Counter(each.rate for each in self.sampled(decoding.read_header, _PROBED))
@@ -66,7 +66,7 @@ class AudioField(MediaField[AudioKeys]):
         return [*super().wanted(), *(name for name in times if name is not None)]
 
     def observe(self, train: Indices) -> tuple[int | None, Counter[int]]:
-        """The declared rate, and how many clips have each."""
+        """The declared sample rate, and the number of clips at each rate."""
         return self.options.sample_rate, self._rates
 
     def fit(self, observed: Sequence[tuple[int | None, Counter[int]]]) -> State:

@@ -28,11 +28,11 @@ Keys = TypeVar("Keys", bound=FieldOptions)
 class FieldContext:
     """What a field is opened with, beside its own keys."""
 
-    name: str  # in the batch
+    name: str  # the field's name in the batch
     rows: Rows
     run: ReadContext
     saved: State | None = None  # what a checkpoint has fitted to this field
-    is_preset: bool = False  # the user wrote the dataset's keys, such as dataset.size
+    is_preset: bool = False  # the field comes from keys such as dataset.size, not dataset.fields
     caches: bool = False  # dataset.cache
     packing: PackingOptions | None = None  # the dataset's keys, if dataset.pack is set
     earlier: Mapping[str, "Field[Any]"] = field(default_factory=dict)  # the fields before it
@@ -69,15 +69,15 @@ class Field(ABC, Generic[Keys]):
         values = field.values(state)
     """
 
-    columns: list[str]  # all that it reads
-    targets: Sequence[str] = ()  # those of them that a model learns to predict
-    left_out: Sequence[str] = ()  # those that it only checks, and that are in no sample
+    columns: list[str]  # all the columns that it reads
+    targets: Sequence[str] = ()  # the columns that a model learns to predict
+    left_out: Sequence[str] = ()  # the columns that it only checks, and that are in no sample
     unusable: Sequence[Unusable] = ()
     corrected = False  # as `DatasetReader.corrected`
     learns_inputs = False  # `fit` decides how an input is encoded, so a model needs its own state
 
     def __init__(self, options: Keys, context: FieldContext) -> None:
-        self.worker_safe = True  # so is all that it holds, such as a tokenizer
+        self.worker_safe = True  # also covers all that the field holds, such as a tokenizer
         self.options, self.context = options, context
         self.name, self.rows = context.name, context.rows
         self.notes: list[str] = []

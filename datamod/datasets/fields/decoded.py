@@ -31,15 +31,15 @@ from datamod.transforms.resampling import resize_packed
 Keys = TypeVar("Keys", bound=MediaKeys)
 Result = TypeVar("Result")
 _LAYOUT = 3  # raise it whenever a decoder would give other values
-_WEIGHED, _DECODED_BYTES_A_SECOND = 8, 100e6
+_WEIGHED, _DECODED_BYTES_A_SECOND = 8, 100e6  # files sampled for their size; an assumed top speed
 _CHUNK_ROWS, _CHUNK_BYTES = 32, 1 << 20
-_MAX_THREADS = 16  # each holds a whole image, and the GIL leaves little for more
+_MAX_THREADS = 16  # each holds a whole image, and the GIL limits the gain from more
 
 
 class Decoded(Lazy):
     """A column that decodes each row's file when it is asked for."""
 
-    dtype: DTypeLike  # in which the cache keeps the values
+    dtype: DTypeLike  # the dtype in which the cache stores the values
     shape: tuple[int | None, ...]  # of a value, with None for an axis that varies
     uncached = "cannot be read"  # what a note says of the files that the cache lacks
     channels_last = False  # the cache keeps each [3, H, W] as [H, W, 3], which resizes faster
@@ -91,14 +91,15 @@ class Cached(Lazy):
     def _cut(self, row: int, columns: int, box: Sequence[int], size: Size) -> np.ndarray:
         top, left, height, width = box
         if self._column.channels_last and row + 1 < len(self) and min(height, width, *size) > 1:
-            # Each pixel is copied as a word, with the byte after it, which the last row lacks.
+            # Copy each 3-byte pixel as a uint32. That reads one byte too far, so the last image
+            # in the cache is excluded.
             start = self._starts.item(row) + 3 * (top * columns + left)
             words = np.ndarray((height, width, 1), "<u4", self._values, start, (3 * columns, 3, 4))
             return resize_packed(words.copy().view(np.uint8), 3, size)
         return np.require(cut_out(self._stored(row), box, size), requirements="W")
 
     def _stored(self, row: int) -> np.ndarray:
-        """A view of the row in the cache. That is never overwritten, so it needs no check."""
+        """A view of the row in the cache. Cache files are never overwritten, so no check."""
         values = np.asarray(self._values)
         if self._shapes is None:
             return values[row]

@@ -1,4 +1,4 @@
-"""Fitting the field `features` to rows that are too many to hold, from a sample of them."""
+"""Fitting the field `features` to rows that are too many for memory, from a sample of them."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -23,13 +23,13 @@ from datamod.datasets.tables.select import (
 from datamod.indices import Indices, rows_digest
 from datamod.randomness.permutations import uniform
 
-SAMPLED_ROWS = 200_000  # a median and a scale are those of this many, from all over the data
-_SAMPLED = 2  # the mark of such a row
+SAMPLED_ROWS = 200_000  # medians and scales come from about this many random training rows
+_SAMPLED = 2  # in `marks`, a sampled row; 1 is any other training row, and 0 is held out
 
 
 @dataclass
 class _SeenValues:
-    """One column's training rows so far: all its words, or a sample and its extremes."""
+    """One column's training rows so far: counts of its texts, or sampled numbers and extremes."""
 
     name: str
     kinds: set[str] = field(default_factory=set)
@@ -62,7 +62,7 @@ class _SeenValues:
         self.extremes = _extremes(Parsed(self.name, kind, np.r_[self.extremes, every]))
 
     def kind(self, styles: State) -> Any:
-        """The column's kind. For words that spell numbers or dates, `styles` is told how."""
+        """The column's kind. If its texts are numbers or dates, `styles` gains their format."""
         kinds = self.kinds or self.held_out_kinds
         if len(kinds) != 1:
             return "categorical"
@@ -126,7 +126,7 @@ class _SeenColumns(dict[str, _SeenValues]):
 def sample_of_blocks(
     rows: Rows, parser: FeatureParser, train: Indices
 ) -> tuple[list[Parsed], FeatureParser, dict[str, int]]:
-    """Each column's values to learn from, a parser that reads all blocks alike, and the gaps.
+    """Each column's values to fit on, a parser for all blocks, and the missing-value counts.
 
     Text of no declared kind is first gathered as words. If they spell numbers or dates, the pass
     starts again.

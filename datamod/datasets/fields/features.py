@@ -37,9 +37,9 @@ class _Training(NamedTuple):
 
 
 class FeaturesField(ParsedField[FeaturesKeys]):
-    """Scales numbers and dates, and numbers categories, as the training rows suggest.
+    """Scales numbers and dates, and encodes categories as integers, fitted on the training rows.
 
-    Its state has a fit for each of the `columns`. For rows that are not held, it also has their
+    Its state has a fit for each of the `columns`. For rows that are not in memory, it also has the
     `styles`, which say how numbers and dates are written.
     """
 
@@ -52,7 +52,7 @@ class FeaturesField(ParsedField[FeaturesKeys]):
         self.columns = list(dict.fromkeys(self.columns))
         way_out = None if context.is_preset else f"Remove them from {context.key('columns')}."
         self._parser = FeatureParser(self._declared_kinds(), {}, way_out)
-        self._gaps: dict[str, int] = {}  # in the training rows, for rows in blocks
+        self._gaps: dict[str, int] = {}  # missing training values by column, if not in memory
         if context.saved is not None:
             self._read_as(context.saved)
         if self.rows.is_held:
@@ -84,7 +84,7 @@ class FeaturesField(ParsedField[FeaturesKeys]):
         self._parser = self._parser.fixed(kinds, state.get("styles", {}))
 
     def _parsed(self) -> list[Parsed]:
-        """The parsed columns. Only for rows that are held."""
+        """The parsed columns. Only for rows that are held in memory."""
         (block,) = self.rows.parsed(self)
         return columns_in(block.parsed)
 
@@ -125,7 +125,7 @@ class FeaturesField(ParsedField[FeaturesKeys]):
         return columns
 
     def fit(self, observed: Sequence[_Training]) -> State:
-        """Fits each column. One that is categorical in any part of a mixture is so in all."""
+        """Fits each column. A column that is categorical in one part of a mixture is so in all."""
         parts = [field.training_columns(train) for field, train in observed]
         words = {column.name for part in parts for column in part if column.kind == "categorical"}
         for number, (field, train) in enumerate(observed):

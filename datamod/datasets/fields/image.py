@@ -23,8 +23,8 @@ from datamod.state_codec import digest
 from datamod.transforms.aspects import PROPORTIONS, RATIOS, aspect_group
 from datamod.transforms.edit import Size, Unread
 
-_PROBED = 128
-_COMMON_SIZE = (256, 256)
+_PROBED = 128  # images that are sampled to guess the size, the channels and the bit depth
+_COMMON_SIZE = (256, 256)  # the default if the images differ in size
 _LEAST_CACHED_SIDE = 256  # so that small crops keep some detail
 
 
@@ -33,14 +33,14 @@ class ImageForm(NamedTuple):
 
     channels: int
     size: Size | None
-    stretch: bool = False  # the whole image is brought to that size, and not its middle
+    stretch: bool = False  # resize the whole image to `size`, instead of taking a centre crop
     value_range: ValueRange | None = None
     shorter_side: int | None = None  # without a size: larger images are shrunk to it
     shapes: tuple[Size, ...] | None = None  # in place of a size: one for each aspect group
 
     @property
     def key(self) -> tuple[object, ...]:
-        """The form as a cache key. Without `shapes` it is as it was before that was added."""
+        """The form as a cache key. An empty `shapes` is left out, so older cache keys match."""
         return self if self.shapes else self[:-1]
 
     def size_for(self, own: Size) -> Size:
@@ -55,8 +55,8 @@ class ImageForm(NamedTuple):
 class Images(Decoded):
     """A column of images, decoded to one `form`. `any_layout` is as in `decoding.decode`.
 
-    `grey_key` is set if the images were guessed to be grey. One in colour is then refused, naming
-    that key.
+    `grey_key` is set if the images were guessed to be grey. A colour image then raises an error
+    that names this key.
     """
 
     dtype = np.uint8
@@ -107,7 +107,7 @@ class ImageFacts(NamedTuple):
 class ImageField(MediaField[ImageKeys]):
     """Decodes an image for each row. Its state has the `size`, `channels` and any `range`."""
 
-    form: ImageForm  # there once `specs` or `values` has been called; a mask follows it
+    form: ImageForm  # set by `specs` or `values`; a mask field is resized to match it
 
     def observe(self, train: Indices) -> ImageFacts:
         options = self.options
@@ -132,7 +132,7 @@ class ImageField(MediaField[ImageKeys]):
     def values(self, state: State) -> dict[str, SampleColumn]:
         images = self._images(state)
         self.learns_inputs = "range" in state and not state.get("range_declared")
-        # Earlier entries hold stretched photos that were decoded whole, and so differ slightly.
+        # "shrunk" avoids older cache entries, which were decoded at full size and differ slightly.
         key = (*self.form.key, "shrunk") if self.form.stretch else self.form.key
         if (stored := self.cached(images, key)) is None:
             return {self.name: images}
@@ -142,7 +142,7 @@ class ImageField(MediaField[ImageKeys]):
         return {self.name: stored if stacked is None else stacked}
 
     def sampled_sizes(self) -> set[Size]:
-        """The sizes of some of the images. It stops at the second."""
+        """The sizes of some of the images. It stops at the second distinct size."""
         sizes = set()
         for size in self.sampled(decoding.read_size, _PROBED):
             sizes.add(size)
@@ -187,7 +187,7 @@ class ImageField(MediaField[ImageKeys]):
         may_shrink = self.context.caches and self.paths is not None and run.resized_side
         sizes = self.sampled_sizes() if may_shrink and size is None else set()
         side = max(run.resized_side, _LEAST_CACHED_SIDE)
-        if len(sizes) == 1:  # these keep all the detail that a crop can show
+        if len(sizes) == 1:  # images of one size keep all the detail that a crop can show
             shorter, longer = sorted(*sizes)
             side = max(side, math.ceil(math.sqrt(run.detail_pixels * shorter / longer)))
         if len(sizes) > 1 or any(min(own) >= 2 * side for own in sizes):

@@ -35,7 +35,7 @@ class _Numbers:
 
 
 def kept_keys(rows: Rows, name: str) -> dict[str, object]:
-    """The field's keys: of a `number`, or of a `raw` for text and ids that float32 would round."""
+    """The keys of a `number` field, or of a `raw` one for text or ids that float32 would round."""
 
     def look(_: Draft) -> dict[str, object]:
         found = set()

@@ -22,7 +22,7 @@ _OWN_KEYS = {"label": "column", "label_separator": "separator", "num_classes": "
 
 
 class LabelField(ParsedField[LabelKeys]):
-    """Reads all labels at once, as splits and samplers need them.
+    """Reads all labels at once, because splits and samplers need them.
 
     Its state has the `classes`, or None for quantities, and under `several` any `MultiLabelInfo`.
     """
@@ -30,7 +30,7 @@ class LabelField(ParsedField[LabelKeys]):
     guesses_classes = True
 
     def __init__(self, options: LabelKeys, context: FieldContext) -> None:
-        self._styles: State = {}  # how its numbers are written, for rows in blocks
+        self._styles: State = {}  # the label's number formats, for rows that are not in memory
         super().__init__(options, context)
         self.columns = self.targets = list(dict.fromkeys(self.columns))
         self._known = context.saved
@@ -81,7 +81,7 @@ class LabelField(ParsedField[LabelKeys]):
         return self.labels
 
     def fit(self, observed: Sequence[Labels]) -> State:
-        """The classes of all parts. Those of the first label are unified by the mixture itself."""
+        """The classes of all parts. A mixture unifies the first label's classes itself."""
         states = list(map(state_of, observed))
         if self._is_first or all(state == states[0] for state in states):
             return states[0]
@@ -106,7 +106,7 @@ class LabelField(ParsedField[LabelKeys]):
 
 
 def _with_hidden_parts(values: np.ndarray, missing: Indices, parts: Parts) -> Indices:
-    """`missing`, with each held-out part whose quantities are all the placeholder -1."""
+    """`missing`, plus the rows of val or test if all their targets are the placeholder -1."""
     for part in ("val", "test"):
         if part not in parts or "train" not in parts:
             continue

@@ -1,4 +1,4 @@
-"""Finding the label's classes in rows that are too many to hold, such as shards."""
+"""Finding the label's classes in rows that are too many for memory, such as shards."""
 
 import numpy as np
 import pyarrow as pa
@@ -13,12 +13,12 @@ from datamod.datasets.tables.labels import labels_in, state_of
 from datamod.datasets.tables.several_labels import MAX_TAGS, tags_in
 from datamod.errors import ConfigError
 
-_MOST_VALUES = 100_000  # that are looked at, unless they are classes
+_MOST_VALUES = 100_000  # with more distinct numbers, a label is taken for a regression target
 _MOST_CLASSES = 1_000_000
 
 
 class _DistinctCells:
-    """A parser of the different cells in a block: of each column, or else of its tags."""
+    """A parser that finds a block's distinct labels or tags, or a multi-column label's state."""
 
     def __init__(self, columns: list[str], keys: LabelKeys) -> None:
         self.columns, self._keys = columns, keys
@@ -43,7 +43,7 @@ class _DistinctCells:
 def survey(
     rows: Rows, columns: list[str], keys: LabelKeys, saved: State | None
 ) -> tuple[State, State]:
-    """The label's state, and the styles of its numbers. With these, any block can be read alone."""
+    """The label's state and number formats (styles), with which any block can be read alone."""
     if saved is not None and (saved["classes"] or saved["several"]):
         return saved, {}
 
@@ -63,11 +63,11 @@ def survey(
 def _distinct(rows: Rows, columns: list[str], keys: LabelKeys) -> tuple[Sheet | None, State]:
     """A short sheet with each distinct label of the rows; or else None and the label's state."""
     train = None if rows.parts is None else rows.parts["train"]
-    is_trained: dict[Cell, bool] = {}  # of each different cell
+    is_trained: dict[Cell, bool] = {}  # for each distinct cell, whether a training row has it
     state: State = {}
     for block in rows.parsed(_DistinctCells(columns, keys)):
         meta = block.parsed.meta
-        if "state" in meta:  # one block of quantities makes quantities of all
+        if "state" in meta:  # if any block is a regression target, the whole label is
             is_quantity = not meta["state"]["classes"] and not _is_multilabel(meta["state"])
             state = meta["state"] if is_quantity or not state else state
             continue
@@ -103,7 +103,7 @@ def _has_numbers(words: list[Cell]) -> bool:
 def _sheet_of(
     name: str, is_trained: dict[Cell, bool], size: int, names: list[Cell] | None
 ) -> Sheet:
-    """A sheet of these cells. Each comes twice if it can, as only repeated values are classes."""
+    """A sheet of these cells. Each comes twice if it can, because classes must repeat."""
     count = min(size, 2 * len(is_trained) + 2)
     order = np.resize(np.arange(len(is_trained)), count)
     try:

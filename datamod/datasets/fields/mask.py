@@ -20,11 +20,11 @@ from datamod.indices import Indices
 from datamod.sources.mapped import Cast
 from datamod.transforms.overlays import under_centres
 
-_PROBED = 32
+_PROBED = 32  # masks that are sampled to choose the coding
 
 
 class DecodedMasks(Decoded):
-    """A column of masks. Each is cropped and resized as its image is, but never blended."""
+    """A column of masks. Each is cropped and resized as its image is, by nearest neighbour."""
 
     def __init__(
         self, media: Sequence[Media], coding: MaskCoding, images: Sequence[Media], form: ImageForm
@@ -63,7 +63,7 @@ class MaskField(MediaField[MaskKeys]):
         super().__init__(options, context)
         self.targets = self.columns
         self._image = self._find_image()
-        # A mapping says it all, and the parts of a mixture may each have their own.
+        # A mapping in `classes` fixes the coding, and each part of a mixture may have its own.
         if context.saved is None or isinstance(options.classes, Mapping):
             sample = self.sampled(masks.read_mask, _PROBED)
             self._own = choose_coding(options, self._counts, sample, self.notes, context.key)
@@ -85,7 +85,7 @@ class MaskField(MediaField[MaskKeys]):
         found = [each for each in observed if not isinstance(each[0].classes, Mapping)]
         codings = [coding for _, coding in found] or [self._own]
         for options, own in found:
-            later = _coding_for(options, codings)  # by which a checkpoint would read that part
+            later = _coding_for(options, codings)  # the coding a checkpoint would use for that part
             count = len(own.names)
             if later._replace(names=later.names[:count], values=later.values[:count]) != own:
                 raise ConfigError(

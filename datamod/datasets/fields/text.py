@@ -1,4 +1,4 @@
-"""The field `text`: token ids from a tokenizer, from a vocabulary of words, or as they come."""
+"""The field `text`: token ids from a tokenizer, from a vocabulary of words, or stored ("ready")."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -51,6 +51,7 @@ from datamod.errors import ConfigError
 from datamod.indices import Indices, rows_digest
 from datamod.sources.ragged import Ragged
 
+# Tokenizer settings that only transformers knows, and that a checkpoint keeps.
 _CONVENTIONS = ("takes_types", "pad_type", "padding_side", "cuts_left")
 
 
@@ -71,14 +72,14 @@ class TextField(ParsedField[TextKeys]):
 
     truncation = None
     are_conversations = False
-    _takes_types = _keeps_types = False  # it gives token_type_ids; and they are not all 0
+    _takes_types = _keeps_types = False  # it gives token_type_ids; it stores them (not all 0)
 
     def __init__(self, options: TextKeys, context: FieldContext) -> None:
         super().__init__(options, context)
         self._end_id: int | None = None
         self._digest: str | None = None
         self._own_tokenizer: TextTokenizer | None = None
-        self._conventions: State = {}  # those of transformers, for a field that a model takes whole
+        self._conventions: State = {}  # see `_CONVENTIONS`; only for targets and model inputs
         self._is_pair = options.columns is not None
         tokenizer = self._named_tokenizer()
         require_support(options, context, has_tokenizer=tokenizer is not None)
@@ -123,7 +124,7 @@ class TextField(ParsedField[TextKeys]):
                 runs = list(in_chunks(work, column, self.rows.is_held))
             codes, lengths = map(np.concatenate, zip(*runs))
             return Entry({"codes": codes.astype(np.int32, copy=False), "lengths": lengths}, meta)
-        if column.null_count == len(column):  # in a block, this tells no form
+        if column.null_count == len(column):  # an all-empty block does not reveal the form
             lengths = np.zeros(len(column), np.int64)
             return Entry({"codes": np.empty(0, np.int32), "lengths": lengths}, meta)
         lowercase, is_held = self.options.lowercase, self.rows.is_held
@@ -179,7 +180,7 @@ class TextField(ParsedField[TextKeys]):
             values[name] = np.full(len(codes), name == "attention_mask", np.int64)
         if "token_type_ids" in values and "types" in parsed.arrays:
             values["token_type_ids"] = parsed.arrays["types"]
-        if len(values) > 1 or self.options.keep_padding or self.targets:  # as a loss takes them
+        if len(values) > 1 or self.options.keep_padding or self.targets:  # a loss needs int64
             values = {name: each.astype(np.int64, copy=False) for name, each in values.items()}
         return {name: Ragged.from_flat(each, lengths) for name, each in values.items()}
 
@@ -256,7 +257,7 @@ class TextField(ParsedField[TextKeys]):
         )
 
     def _named_tokenizer(self) -> Location | None:
-        """The tokenizer's name. A target defaults to that of a text before it."""
+        """The tokenizer's name. A target defaults to the tokenizer of an earlier text field."""
         earlier = self.context.earlier.values() if self.options.target else ()
         texts = [self, *(each for each in earlier if isinstance(each, TextField))]
         return next(filter(None, (each.options.tokenizer for each in texts)), None)
@@ -346,7 +347,7 @@ class TextField(ParsedField[TextKeys]):
 
     @cached_property
     def _lengths(self) -> np.ndarray:
-        """Each row's tokens. Unless the rows are held this takes a pass, which most runs spare."""
+        """Each row's token count. For rows not in memory it takes a pass, which most runs skip."""
 
         def build(draft: Draft) -> dict[str, object]:
             for block in self.rows.outlined(self):
@@ -359,7 +360,7 @@ class TextField(ParsedField[TextKeys]):
 
     @cached_property
     def _scan(self) -> Entry:
-        """One pass over all rows: their figures, the `untrained` ones, and any `lengths`."""
+        """One pass over all rows: statistics, `untrained` rows (no target), and any `lengths`."""
 
         def build(draft: Draft) -> dict[str, Any]:
             found: dict[str, Any] = {"form": None, "lowest": 1, "highest": 0}
@@ -411,7 +412,7 @@ class TextField(ParsedField[TextKeys]):
         return is_wanted and not (self.context.packs or self.options.keep_padding)
 
     def _model_inputs(self) -> State:
-        """What a field named input_ids gives beside them, so that `model(**batch)` works."""
+        """The extra outputs of a field named input_ids, so that `model(**batch)` works."""
         if not self._gives_mask:
             return {}
         return {"model_inputs": ["token_type_ids"] * self._takes_types + ["attention_mask"]}

@@ -39,11 +39,11 @@ class HasTokens(Protocol):
     """Token ids, which can be packed. They are the first of the field's values."""
 
     truncation: Mapping[str, int] | None  # what a limit on the tokens in a row has cut
-    are_conversations: bool  # so that packing splits none by default
+    are_conversations: bool  # if so, packing does not split a long row by default
     is_marked: bool  # its values may have `labels`, and its parsed arrays `breaks` within rows
 
     def lengths(self) -> Indices:
-        """The tokens in each row."""
+        """The number of tokens in each row."""
 
     def decode(self, ids: list[int], state: State) -> str | None: ...
 
@@ -58,11 +58,11 @@ class Piece(NamedTuple):
     """Some text or a picture, as a part of a sample that `inspect` shows."""
 
     content: str | np.ndarray  # a picture is uint8 [H, W] or [H, W, 3]
-    note: str = ""  # it stands underneath, as a word's tag does
-    is_trained: bool = False  # it is highlighted
+    note: str = ""  # a caption below the content, such as a word's tag
+    is_trained: bool = False  # the model trains on it, so it is highlighted
 
 
-Panels = dict[str, list[Piece]]  # by their titles; they stand side by side
+Panels = dict[str, list[Piece]]  # by title; the panels are shown side by side
 
 
 @runtime_checkable

@@ -1,1 +1,1 @@
-"""Dataset objects that users give, which declare nothing, and finding their labels and columns."""
+"""Finding the labels and columns of users' own dataset objects, which declare no fields."""

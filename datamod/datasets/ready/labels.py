@@ -17,7 +17,7 @@ from datamod.sources.wrappers import wrapped
 class Classes:
     """The distinct `values` of a column, and which of them each row has."""
 
-    codes: Indices  # for each row, its class's place in `values`
+    codes: Indices  # for each row, the index of its class in `values`
     values: list[Cell]
 
     @classmethod
@@ -69,7 +69,7 @@ def find_classes(
         )
     if not count and found > max(20, len(column) // 2):
         return None
-    # Whole labels are class numbers as they stand, so a model needs an output for the gaps too.
+    # Integer labels are used as class ids unchanged, so a model needs outputs for unused ids too.
     if not is_text and classes.values[0] >= 0 and classes.values[-1] < 1000 + 2 * found:
         return Classes(column.astype(np.int64), list(range(classes.values[-1] + 1)))
     return classes
@@ -98,7 +98,7 @@ def lists_other_labels(fields: FieldScanner) -> bool:
     """Whether the first sample contradicts `targets` or the like, as after a target_transform."""
     if (listed := fields.offered_labels()) is None or (field := scalar_label(fields)) is None:
         return False
-    is_name = listed.dtype.kind in "USO"  # which may stand for the sample's number
+    is_name = listed.dtype.kind in "USO"  # a class name, where the sample may hold its id
     return listed.ndim == 1 and not is_name and bool(listed[0].item() != fields.sample[field])
 
 
@@ -111,7 +111,7 @@ def quantity_fault(wish: str, way_out: str) -> ConfigError:
 
 
 def class_names(dataset: object, classes: Classes) -> list[Cell]:
-    """The names in the dataset's `classes`, as torchvision's have them, or else the labels."""
+    """The dataset's `classes` attribute (as in torchvision), or else the label values."""
     while not hasattr(dataset, "classes") and (inner := wrapped(dataset)):
         dataset = inner[0]
     names = getattr(dataset, "classes", None)

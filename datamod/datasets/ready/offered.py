@@ -1,7 +1,7 @@
 """Getting a value for every row of a user's dataset without reading its samples.
 
-That works if it holds arrays, or lists them in an attribute, also under a Subset or ConcatDataset.
-Otherwise these functions return None.
+This works if the dataset holds arrays, or lists the values in an attribute, even under a Subset or
+ConcatDataset. Otherwise these functions return None.
 """
 
 from collections.abc import Callable
@@ -31,7 +31,7 @@ def attribute(dataset: object, name: str) -> np.ndarray | None:
 
 
 def labels(dataset: object) -> np.ndarray | None:
-    """Every row's label, if the dataset lists them, as torchvision's do in `targets`."""
+    """Every row's label, if the dataset lists them, as torchvision datasets do in `targets`."""
     return _in_row_order(dataset, _targets)
 
 
@@ -53,7 +53,7 @@ def to_array(values: Cell) -> np.ndarray:
         values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
     array = np.asarray(values)
     if array.dtype == object and len({isinstance(item, str) for item in array.flat}) == 1:
-        array = np.array(array.tolist())  # as pandas gives text, and numbers after a merge
+        array = np.array(array.tolist())  # pandas gives text, and some numbers, as objects
     return array.reshape(len(array)) if array.ndim > 1 and array.size == len(array) else array
 
 
@@ -81,7 +81,7 @@ def _targets(dataset: object) -> Cell:
 
 
 def _named_column(name: str, dataset: Any) -> Cell:
-    if name in (getattr(dataset, "column_names", None) or ()):  # Hugging Face's
+    if name in (getattr(dataset, "column_names", None) or ()):  # a Hugging Face dataset
         return dataset[name][:]
     if not name and isinstance(dataset, np.ndarray | torch.Tensor):
         return dataset

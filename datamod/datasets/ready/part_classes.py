@@ -1,4 +1,4 @@
-"""Finding parts of a dataset that disagree about their classes."""
+"""Finding where the parts of a dataset (train, val and test) disagree about their classes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -54,7 +54,7 @@ def renumbered_classes(parts: Mapping[str, object]) -> list[str]:
 
 
 def labels_at_hand(dataset: object, label: str | int | None) -> np.ndarray | None:
-    """Every row's label, if no sample need be read for that."""
+    """Every row's label, or None if getting them would mean reading samples."""
     if label is None and (listed := offered.labels(dataset)) is not None:
         return listed
     names = (*LABEL_NAMES, "1") if label is None else (str(label),)
@@ -77,10 +77,10 @@ def comparable_labels(labels: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]
 
 def _class_lists(dataset: object) -> Iterator[list[Cell]]:
     names, features = getattr(dataset, "classes", None), getattr(dataset, "features", None)
-    if names is None and isinstance(features, dict):  # Hugging Face's
+    if names is None and isinstance(features, dict):  # a Hugging Face dataset
         names = next((each.names for each in features.values() if hasattr(each, "names")), None)
     if getattr(dataset, "target_transform", None) is not None:
-        return  # the names no longer say what its labels are
+        return  # a target_transform may renumber the classes
     if isinstance(names, list | tuple):
         yield list(names)
     else:

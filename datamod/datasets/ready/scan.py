@@ -23,8 +23,8 @@ from datamod.sources.columns import Column, NotArrays, columns_of, flat_columns
 from datamod.sources.views import Transformed
 from datamod.system.progress import progress_bar
 
-LABEL_NAMES = ("label", "labels", "target", "targets", "y")  # the first that a sample has
-_COMPARED = 64  # samples, to tell without a pass which fields vary
+LABEL_NAMES = ("label", "labels", "target", "targets", "y")  # in order of preference
+_COMPARED = 64  # samples that are compared to find varying fields without a full pass
 Measure = TypeVar("Measure")
 
 
@@ -48,7 +48,7 @@ class FieldScanner:
         raise ConfigError("The dataset has no usable samples.\nCheck its path and its arguments.")
 
     def _read(self, dataset: Any, count: int, rows: list[int] | None = None) -> list[Sample]:
-        """A few samples, read without touching anyone's generators."""
+        """A few samples, read without advancing any of the user's random generators."""
         on_error = self._reading.get("on_error", "raise")
         loader = DataLoader[Batch](
             dataset,
@@ -197,7 +197,7 @@ def given_column(key: str, values: object, rows: int) -> np.ndarray:
 
 
 class Numbered(Transformed):
-    """Gives each value with its row number, since a batch does not show what was skipped."""
+    """Pairs each value with its row number, because a batch does not show the skipped rows."""
 
     __getitems__ = None
 

@@ -11,8 +11,8 @@ from datamod.indices import Indices
 
 # A pool's last pack is half empty on average, so pools are measured in packs and not in samples.
 POOL_PACKS = 4096
-_SHIFT = 32
-_GOOD_ENOUGH = 1.002  # times the packs that the tokens would fill with no padding
+_SHIFT = 32  # the low bits that hold a pack's number, in `_longest_first`
+_GOOD_ENOUGH = 1.002  # try no second method within this factor of the fewest possible packs
 
 
 def best_fit(lengths: Indices, size: int, pool_packs: int = POOL_PACKS) -> tuple[Indices, Indices]:
@@ -45,7 +45,7 @@ def _tightest(lengths: Indices, size: int) -> Indices:
 def _longest_first(lengths: Indices, size: int) -> Indices:
     """Best-fit-decreasing: the longest goes first, into the fullest pack that has room for it."""
     longest_first = (-lengths).argsort(kind="stable")
-    # A pack is one int, with its free room above its number, so that a sorted list finds it.
+    # A pack is one int: free room in the high bits, its number in the low, for bisecting by room.
     needs = (lengths[longest_first] << _SHIFT).tolist()
     roomy: list[int] = []
     chosen, empty, least = array("q"), size << _SHIFT, needs[-1]
@@ -63,11 +63,11 @@ def _longest_first(lengths: Indices, size: int) -> Indices:
 
 
 def _by_swapping(lengths: Indices, size: int) -> Indices:
-    """Packs items so alike in length that none fits the gaps which best fit leaves.
+    """Each item's pack, for lengths so alike that no item fits the gaps which best fit leaves.
 
     A pack takes the items as they come, and then closes its gap by trading some for longer ones.
     """
-    coming = lengths[::-1].tolist()  # it also keeps those that were taken out of turn
+    coming = lengths[::-1].tolist()  # a stack; items that were taken out of turn stay in it
     stock = Counter(coming)
     in_stock = [0, *sorted(stock)]
 

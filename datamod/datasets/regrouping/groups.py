@@ -14,12 +14,12 @@ from datamod.sources.regrouped import Regrouped
 
 
 class Groups(DatasetReader):
-    """A reader of packs or windows. Those of train come first, then val's and test's.
+    """A reader of packs or windows. Its rows are ordered by split: train, val, test.
 
     Args:
         what: "packs" or "windows".
-        tokens: the real tokens in each row. It is also the column `length`.
-        counts: figures for each split that has rows, with its number of new rows under `what`.
+        tokens: the number of tokens in each row, without padding. It is also the column `length`.
+        counts: statistics for each split that has rows, with its number of new rows under `what`.
         parts: each split's new rows, if they are too many for arrays.
     """
 

@@ -1,4 +1,4 @@
-"""`dataset.pack`: whole samples, fitted into rows of one length."""
+"""`dataset.pack`: sequence packing, which fits several samples into each fixed-length row."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from datamod.indices import Indices
 from datamod.sources.ragged import Ragged, row_number, spans
 from datamod.sources.regrouped import Regrouped
 
-_CACHED_FROM = 200_000  # pieces; fewer are packed in about the time that an entry takes to write
+_CACHED_FROM = 200_000  # pieces; packing fewer takes about as long as writing a cache entry
 
 
 class Pieces(NamedTuple):
@@ -99,7 +99,7 @@ def pack(
 ) -> Groups:
     """Each split's rows as packs. `spec` is that of `input_ids`, and `where` names a row.
 
-    `breaks` are the places among all tokens where further samples begin within rows.
+    `breaks` are the offsets, among all tokens, where a new sample begins inside a row.
     """
     ids, labels = _token_columns(dataset)
     size, counts, packed, corrected = option.pack or 0, {}, [], False
@@ -148,8 +148,8 @@ def pack_samples(
 ) -> Packing:
     """Packs one split's samples, after cutting or refusing those that are too long.
 
-    `labels` are those of all tokens end to end, and `where` names the row that has a token. What
-    has no token to train on is left out, since a pack of only that would have a loss of NaN.
+    `labels` are those of all tokens end to end, and `where` names the row that has a token. Pieces
+    with no token to train on are left out, because a pack of only those would have a loss of NaN.
     """
     size = option.pack or 0
     is_long = samples.lengths > size
@@ -184,7 +184,8 @@ def pack_samples(
         "truncated": int((~is_split).sum()),
         "dropped_tokens": int(samples.lengths.sum()) - tokens,
         "dropped_targets": int(late[~is_split].sum()),
-        "parted_targets": int(late[is_split & has_prompt].sum()),  # from their sample's start
+        # Targets cut off from their prompt.
+        "parted_targets": int(late[is_split & has_prompt].sum()),
         "pieces_without_target": len(cut.starts) - len(pieces.starts),
         "empty": int(np.sum(samples.lengths == 0)),
     }
@@ -205,7 +206,7 @@ def require_packs(counts: Mapping[str, Any], part: str, option: PackingOptions) 
 
 
 def is_corrected(counts: Mapping[str, Any], option: PackingOptions) -> bool:
-    """Whether release 0.1 made other packs, by splitting conversations or keeping idle pieces."""
+    """Whether release 0.1 packed differently: it split chats and kept pieces with no target."""
     if option.overlong == "truncate":
         return bool(counts["pieces_without_target"] > counts["truncated"])
     return bool(counts["truncated"] or counts["pieces_without_target"])
@@ -238,7 +239,7 @@ def _token_columns(dataset: object) -> tuple[Ragged, Ragged | None]:
 
 
 def cut_pieces(samples: Pieces, size: int, splits: bool | np.ndarray) -> Pieces:
-    """Cuts the samples to at most `size` tokens. One that `splits` keeps its further pieces."""
+    """Cuts the samples to at most `size` tokens. The rest is kept only where `splits` is set."""
     if np.all((samples.lengths > 0) & (samples.lengths <= size)):
         return samples
     counts = np.where(splits, -(-samples.lengths // size), np.minimum(samples.lengths, 1))

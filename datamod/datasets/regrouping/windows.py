@@ -1,4 +1,4 @@
-"""`dataset.window` over documents: each split's are joined end to end, and cut into blocks."""
+"""`dataset.window` over documents: each split's documents are concatenated and cut into blocks."""
 
 import numpy as np
 
@@ -14,8 +14,8 @@ from datamod.sources.regrouped import Regrouped
 class Windows(Regrouped):
     """Samples of `tokens`, and a `label` that is the same shifted by one. No token is copied.
 
-    `starts` and `lengths` are stretches of the documents' tokens, which make one run end to end.
-    `firsts` are the windows' places in that run.
+    `starts` and `lengths` are ranges of the documents' tokens, which are read as one sequence.
+    `firsts` are the windows' offsets in that sequence.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ def cut_windows(documents: Ragged, vocab_size: int, rows: Parts, width: int) -> 
 
 
 def _stretches(documents: Ragged, rows: Indices) -> tuple[Indices, Indices]:
-    """The start and the tokens of each run of consecutive rows."""
+    """The first token's offset and the token count of each run of consecutive rows."""
     breaks = np.flatnonzero(np.diff(rows) != 1)
     starts = documents.offsets[rows[np.r_[0, breaks + 1]]]
     return starts, documents.offsets[rows[np.r_[breaks, -1]] + 1] - starts

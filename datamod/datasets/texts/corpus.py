@@ -1,4 +1,4 @@
-"""Documents for a language model, tokenised into the cache and regrouped after the split."""
+"""Documents for a language model, tokenised into the cache and packed or cut into windows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
@@ -34,7 +34,7 @@ from datamod.indices import Indices
 from datamod.sources import ArrayDataset
 from datamod.sources.ragged import Ragged
 
-LAYOUT = 3
+LAYOUT = 3  # the version of the cached tokens; part of their cache key
 _NOT_FOR_READING = ("path", "cache", "fitted", "label", "categorical")
 
 
@@ -125,7 +125,7 @@ class CorpusReader(DatasetReader):
         return np.array(list(map(str, self._file_parts)), object).repeat(self._meta["counts"])
 
     def documents(self) -> Iterator[Cell]:
-        """Each row's text, or its ready ids. The files are read again."""
+        """Each row's text, or its stored token ids. The files are read again."""
         for run, _, _ in self._documents():
             if isinstance(run, Tokens):
                 yield from np.split(run.ids, run.lengths.cumsum())[:-1]
@@ -240,7 +240,7 @@ def _short_runs(documents: Documents, found: dict[str, Any]) -> Iterator[tuple[D
 def _ready_arrays(
     documents: Documents, found: dict[str, Any]
 ) -> Iterator[tuple[dict[str, np.ndarray], float]]:
-    """The entry's arrays, run by run. It keeps the figures in `found` up to date."""
+    """Yields the cache's arrays for stored token ids, and updates the statistics in `found`."""
     before = 0
     for tokens, rows, progress in documents:
         found["lowest"] = int(tokens.ids.min(initial=found["lowest"]))

@@ -32,9 +32,9 @@ from datamod.indices import Indices
 
 
 class DocumentRun(NamedTuple):
-    documents: pa.Array | Tokens  # texts, or ready ids
-    rows: Indices  # their numbers in their file
-    progress: float  # their bytes on the disk
+    documents: pa.Array | Tokens  # texts, or stored token ids
+    rows: Indices  # each document's row or line number in its file
+    progress: float  # their bytes on the disk, for the progress bar
 
 
 class Documents:
@@ -55,9 +55,9 @@ class Documents:
         self._option = replace(option, label="none")
         self._ignores_labels = option.label == "none"
         self._are_lines = are_lines(self._files, option)
-        self.text: str | None = "text" if self._are_lines else None  # the column
-        self.names: dict[str, None] = {}  # of all columns
-        self.marks: dict[str, None] = {}  # those that mark padding and packed samples
+        self.text: str | None = "text" if self._are_lines else None  # the text column's name
+        self.names: dict[str, None] = {}  # all column names, as an ordered set
+        self.marks: dict[str, None] = {}  # the columns that mark padding and packed samples
         self.counts: Counter[Path] = Counter()
         self.notes: list[str] = []
         self.corrected = False
@@ -81,7 +81,7 @@ class Documents:
                 yield run
 
     def sheet_of(self, name: str) -> Sheet:
-        """One column of a table. The files are read again, and only that is kept."""
+        """One column of a table. The files are read again, and only this column is kept."""
         pages = []
         for file, part in self._file_parts.items():
             for page, _ in page_runs(file, self._option):
@@ -90,7 +90,7 @@ class Documents:
                 names = [name] * len(kept)
                 pages.append(replace(page, names=names, columns=kept, is_sparse=True, part=part))
         add_partition_columns(pages, search_root(self._option.path))
-        named = self._option.categorical  # others than this column are gone
+        named = self._option.categorical  # may name columns that were not kept
         option = replace(self._option, categorical=name if _is_among(name, named) else None)
         return Sheet(pages, option, self._context)
 
@@ -101,6 +101,7 @@ class Documents:
         lines, size = [], 0
         for texts, _, _ in wanted_lines(file, self._option, self.notes):
             lines += texts.to_pylist()
+            # `nbytes` counts an 8-byte offset for each line, where the text has a 1-byte newline.
             if (size := size + texts.nbytes - 7 * len(texts)) > MAX_ROW_BYTES:
                 raise ConfigError(
                     f"{file} is longer than the limit of {MAX_ROW_BYTES >> 20} MiB for one "

@@ -36,7 +36,7 @@ def text_files(path: Location | None) -> list[Path]:
 
 
 def is_text_table(path: Path) -> bool:
-    """Whether it counts as the data of its folder. A workbook there is more often a codebook."""
+    """Whether a file counts as its folder's data. A spreadsheet there is more often a codebook."""
     return is_table(path) and not is_workbook(path)
 
 

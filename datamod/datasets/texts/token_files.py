@@ -30,8 +30,8 @@ from datamod.system.progress import progress_bar
 
 SUFFIXES = (".bin", ".npy")
 DEFAULT_WINDOW = 128
-_BLOCK = 1 << 22
-_MAX_FOUND_ID = 1 << 24  # far above any tokenizer's; two uint16 read as one uint32 pass it
+_BLOCK = 1 << 22  # tokens that are scanned at once
+_MAX_FOUND_ID = 1 << 24  # above any real vocabulary; catches uint16 files misread as uint32
 
 
 def token_files(option: TextOptions) -> list[Path]:
@@ -59,7 +59,7 @@ class TokenFile(NamedTuple):
 
 
 class FileWindows(Dataset[dict[str, np.ndarray]]):
-    """The windows of many files. It keeps none of them open, as there may be thousands."""
+    """The windows of many files. It keeps none of them open, because there may be thousands."""
 
     def __init__(self, files: list[TokenFile], firsts: Indices, window: int) -> None:
         self._files, self._firsts, self._window = files, firsts, window
@@ -91,7 +91,7 @@ class WindowReader(DatasetReader):
         file_parts = sort_into_parts(files, self.notes)
         indexes = (
             () if self._dtype else filter(None, map(index_beside, file_parts))
-        )  # these give it
+        )  # an .idx file gives the dtype
         self.files = [*file_parts, *indexes]
         self._names = short_names(list(file_parts))
         self.corrected = parts_are_corrected(short_names(files))
@@ -160,7 +160,7 @@ class WindowReader(DatasetReader):
                 )
 
     def _highest(self, path: Path, tokens: np.ndarray, is_stated: bool) -> int:
-        """Its highest id, if the ids look like those of a tokenizer."""
+        """The file's highest token id. Raises if the ids suggest that the dtype is wrong."""
         settings, scan = {"layout": 2, "dtype": tokens.dtype.str}, partial(_scan, path, tokens)
         found = arrays_of(self._option.cache, "windows", path, [path], settings, scan).meta
         if found["lowest"] < 0 or found["highest"] > (MAX_ID if is_stated else _MAX_FOUND_ID):
@@ -194,7 +194,7 @@ def _scan(path: Path, tokens: np.ndarray) -> tuple[dict[str, np.ndarray], dict[s
 
 
 def _open(path: Path, wish: str | None, dtype: str | None) -> tuple[np.ndarray, TokenHeader | None]:
-    """A file's ids, mapped, and any header. `wish` is dataset.dtype; `dtype` may be restored."""
+    """A file's mapped ids and header. `wish` is dataset.dtype; `dtype` may be a checkpoint's."""
     if not path.is_file():
         raise ConfigError(f"dataset.path={path} is not a file.\nGive .bin or .npy files of ids.")
     with path.open("rb") as file:

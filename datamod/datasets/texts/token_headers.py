@@ -9,7 +9,8 @@ from datamod.errors import ConfigError
 _LLMC = struct.Struct("<3i1012x")  # llm.c and modded-nanogpt: a magic number, a version, a count
 _LLMC_DTYPES = {(20240520, 1): "uint16", (20240801, 7): "uint32"}
 _LIT = struct.Struct("<7sQBQ")  # lit-gpt: a magic word, a version, a dtype's code, a count
-_INDEX_CODE_AT = {b"MMIDIDX\0\0": 17, b"TNTIDX\0\0": 16}  # Megatron and fairseq
+# The offset of the dtype's code in an .idx file of Megatron or fairseq, by its magic bytes.
+_INDEX_CODE_AT = {b"MMIDIDX\0\0": 17, b"TNTIDX\0\0": 16}
 _CODES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16", 9: "uint32"}
 _BARE = "Save the ids alone, with numpy.save or tofile()."
 

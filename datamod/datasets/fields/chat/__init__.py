@@ -1,1 +1,1 @@
-"""Conversations: cells in, and token ids with the loss on their answers out."""
+"""Turning conversations into token ids, with labels that put the loss on the answers."""

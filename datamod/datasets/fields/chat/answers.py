@@ -1,4 +1,4 @@
-"""Finding the answers in the text that a chat template writes, without its help.
+"""Finding the answers in a chat template's output, without relying on {% generation %} blocks.
 
 A conversation is written twice: as it is, and with a mark in place of each answer. What lies
 between the marks belongs to the other speakers and to the template. Those stretches must occur in
@@ -16,7 +16,7 @@ from typing import NamedTuple
 from datamod.datasets.fields.chat.errors import BadRow
 from datamod.datasets.fields.chat.messages import ASSISTANT, TOOL, Conversation, Message
 
-Span = tuple[int, int]  # of characters
+Span = tuple[int, int]  # the start and end, in characters
 Write = Callable[[list[Message]], str]
 # Private-use characters with letters at both ends, so that no filter of a template changes them.
 MARK, _OTHER = "a\U000f6461\U000f6d64a", "u\U000f6461\U000f6d64u"
@@ -40,13 +40,14 @@ class Written(NamedTuple):
 class Stops(NamedTuple):
     """How to end the answers under a template that has no end token for them.
 
-    In GLM's, for one, a model stops at the next speaker's token, which the last answer lacks.
+    In GLM's template, for example, a model stops at the next speaker's token, which the last answer
+    lacks.
     """
 
     tail: str  # what the template writes after the last answer
-    answer: str  # what replaces that
-    call: str  # and after a tool call
-    heading: re.Pattern[str]  # the start of the next turn, up to and with its token
+    answer: str  # the stop text that replaces `tail` after an answer
+    call: str  # the stop text after a tool call
+    heading: re.Pattern[str]  # the start of the next turn, including its special token
 
     def added_to(self, written: Written, last: Message) -> Written:
         """The text with a stop after its last answer, and each span extended over its stop."""
@@ -66,9 +67,9 @@ class Layout(NamedTuple):
     """What a template writes around an answer. Each list has its longest text first."""
 
     leads: list[str]  # between the answer's heading and its text, such as an empty thought
-    prompts: list[str]  # those that the model is given when it is asked for an answer
-    endings: list[str]  # the end of the turn, up to and with its token
-    stops: "Stops | None"  # unless a conversation's last answer has such a token
+    prompts: list[str]  # the leads that are part of the generation prompt, and get no loss
+    endings: list[str]  # the end of the turn, including its special token
+    stops: "Stops | None"  # None if the template ends the last answer with a special token
 
 
 def unclear(why: str) -> BadRow:
@@ -99,7 +100,8 @@ def learn_layout(write: Write, ask: Write, tokens: Iterable[str], eos: str) -> L
         if not found or after[same : found.start()].strip():  # past the next speaker's heading
             return after[:same]
         end = found.end()
-        # A template that cannot be told to ask may always do so, and its next token is a heading.
+        # A template that ignores add_generation_prompt may always write that prompt, so its next
+        # token is a heading.
         while can_ask and (found := token.match(after, end)) and found.end() <= same:
             end = found.end()
         return after[:end]
@@ -141,7 +143,7 @@ def find_answers(text: str, conversation: Conversation, write: Write, layout: La
 def _rewritten(write: Write, messages: list[Message]) -> str:
     try:
         return write(messages)
-    except BadRow:  # the fault is not the conversation's, which has been written
+    except BadRow:  # the real conversation was written, so the marked copy is at fault
         raise unclear("the template takes these turns only with the answers' tool calls") from None
 
 

@@ -1,4 +1,4 @@
-"""Which columns hold the conversations, and which say something about them."""
+"""Which columns hold the conversations, and which hold flags or media that go with them."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 
@@ -38,14 +38,14 @@ _REJECTED = (
     *("rejected", "rejected_response", "response_rejected", "rejected_messages"),
     *("non_preferred_output", "non_preferred", "dispreferred"),
 )
-_RECORDS = Names([*_USUAL["chosen"], *_REJECTED, *_USUAL["variables"], *MEDIA])  # cells may be such
+_RECORDS = Names([*_USUAL["chosen"], *_REJECTED, *_USUAL["variables"], *MEDIA])  # may hold structs
 _BESIDE_PROMPTS = ("prompt", "completion", "input", "reasoning")
 _BAD = {"0", "-1", "no", "bad", "undesirable", "rejected", "incorrect", "wrong"}
 _GOOD = {"1", "yes", "good", "desirable", "chosen", "accepted", "correct", "right"}
 
 
 def choose_columns(options: ChatKeys, context: FieldContext) -> tuple[Columns, list[str]]:
-    """The column for each part of a conversation; and for ready ids, their columns of marks."""
+    """The column for each part of a conversation; and for stored token ids, their mask columns."""
     stored = context.rows.names
     whole = Names(dict.fromkeys(map(_record_or_column, stored.names)))
 
@@ -57,7 +57,7 @@ def choose_columns(options: ChatKeys, context: FieldContext) -> tuple[Columns, l
     own = None if named or context.is_preset else whole.get(context.name)
     if column := named.pop("column", own):
         named["input_ids" if column == whole.get("input_ids") else "messages"] = column
-    # A key of messages need not be a column, and a file to try a checkpoint on may lack any.
+    # dataset.drop may name a message's key, or a column that only the checkpoint's files had.
     dropped = [
         find("drop", name)
         for name in listed(options.drop)
@@ -143,7 +143,7 @@ def preference_pairs(chosen: str) -> str:
 def flag_columns(names: Names, reserved: Collection[str | None]) -> Columns:
     """The columns that may turn a row's loss off, or that hold what cannot be read.
 
-    A `reserved` column, by which a split or a sampler goes, is not about the loss.
+    A `reserved` column, which a split or a sampler uses, is not taken for a loss flag.
     """
     found = {part: name for part in ("label", *VERDICTS, *MEDIA) if (name := names.get(part))}
     return found | {

@@ -1,4 +1,4 @@
-"""The errors of one conversation. `Screen` catches them, and adds the row or skips it."""
+"""The errors of one conversation. `Screen` catches them, and names the row or skips it."""
 
 
 class BadRow(Exception):

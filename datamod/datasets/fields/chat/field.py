@@ -64,7 +64,7 @@ from datamod.indices import Indices
 from datamod.sources.ragged import Ragged
 from datamod.system.progress import progress_bar
 
-VERSION = 5  # of what `parse` gives
+VERSION = 5  # of the arrays that `parse` gives; part of the cache key
 _LOCATED = ("tokenizer", "template")
 _SPOKEN = ("history", "messages", "prompt", "input", "completion", *SIDES, "input_ids")
 _OWN_KEYS = {key: key for key in ChatOptions.proposing}
@@ -75,7 +75,7 @@ _COUNTED = {
 
 
 class ChatField(ParsedField[ChatKeys]):
-    """Tokenises conversations, or reads their ready ids.
+    """Tokenises conversations, or reads their ready (pre-tokenised) ids.
 
     It goes through all rows when it is opened, to find those that have no token to train on.
     """
@@ -99,7 +99,7 @@ class ChatField(ParsedField[ChatKeys]):
         self._take_scan()
 
     def wanted(self) -> list[str]:
-        """No columns, as `choose_columns` finds them."""
+        """No columns, because `choose_columns` finds them."""
         return []
 
     @property
@@ -285,7 +285,7 @@ class ChatField(ParsedField[ChatKeys]):
         return TrainedTokens(tokens.ids, is_trained, tokens.lengths), marks, breaks
 
     def _scanned(self, draft: Draft) -> dict[str, Any]:
-        """Saves each row's length and why it is left out, and returns the figures of all rows."""
+        """Saves each row's length and why it is left out, and returns statistics of all rows."""
         found: dict[str, Any] = {"used": {}, "notes": [], "fault": None, "highest": 0, "longest": 0}
         reasons, counts = {"": 0}, Counter[str]()
         for _, _, parsed in self.rows.outlined(self):

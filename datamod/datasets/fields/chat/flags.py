@@ -26,7 +26,7 @@ _FLAGS = frozenset(FLAGS)
 def is_on(name: str, value: Cell) -> bool:
     """Whether this value of the flag `name` leaves the loss on."""
     word = str(value).strip().lower()
-    if word == "nan" or (name, word) == ("mask", "user"):  # a gap; NeMo's way to mask prompts
+    if word == "nan" or (name, word) == ("mask", "user"):  # missing, or NeMo's way to mask prompts
         return True
     if name == "mask":
         raise Unsupported(

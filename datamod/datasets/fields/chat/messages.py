@@ -38,7 +38,7 @@ class Conversation(NamedTuple):
     documents: list[Cell] | None = None
     variables: dict[str, Cell] | None = None  # for the template
     prompt_flag: str | None = None  # a flag that asks for a loss on another speaker's message
-    corrected: bool = False  # release 0.1 passed over something in it
+    corrected: bool = False  # release 0.1 ignored something in this conversation
 
 
 def conversation_of(given: list[Cell], context: int = 0) -> Conversation:

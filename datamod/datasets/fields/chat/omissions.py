@@ -1,4 +1,4 @@
-"""Finding what a chat template leaves out of a conversation."""
+"""Finding what a chat template silently leaves out of a conversation, so it can be refused."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -34,7 +34,7 @@ def omissions(
 ) -> Iterator[str]:
     """The kinds of things that `text` lacks, as dataset.template_drops names them.
 
-    An answer that is not `trained` may lose its reasoning, as it does when the model is used.
+    An answer that is not `trained` may lose its reasoning, as it does at inference.
     """
     if conversation.tools and _gives(text, write, conversation._replace(tools=None)):
         yield "tools"

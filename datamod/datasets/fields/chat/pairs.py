@@ -107,7 +107,7 @@ def samples_of_pairs(given: Iterable[TrainedTokens], max_length: int | None) -> 
     for start, middle, end in zip([0, *ends[1::2]], ends[::2], ends[1::2]):
         chosen, rejected = is_trained[start:middle], is_trained[middle:end]
         if chosen.any() and rejected.any():
-            # A token may join a prompt's end to one answer only. Both are scored from one place.
+            # The prompt's end may merge into a token on one side only, so align the scored starts.
             first = min(chosen.argmax(), rejected.argmax())
             differ = np.flatnonzero(ids[start : start + first] != ids[middle : middle + first])
             first = differ.min(initial=first)
@@ -126,7 +126,7 @@ def samples_of_pairs(given: Iterable[TrainedTokens], max_length: int | None) -> 
 
 
 def pair_values(arrays: Mapping[str, np.ndarray]) -> dict[str, SampleColumn]:
-    """The samples' columns. None is named input_ids or labels, so no plain loss takes them."""
+    """The samples' columns. No name is input_ids or labels, so a plain loss cannot use them."""
     return {
         f"{side}_{name}": Ragged.from_flat(arrays[f"{side}_{name}"], arrays[f"{side}_lengths"])
         for side in SIDES

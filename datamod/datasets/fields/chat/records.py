@@ -1,4 +1,4 @@
-"""From a row's cells to its conversation."""
+"""Builds a `Conversation` from a row's cells: messages, or a prompt and a completion."""
 
 import reprlib
 from collections.abc import Collection
@@ -18,7 +18,7 @@ from datamod.datasets.fields.chat.messages import (
     role_of,
 )
 
-Record = dict[str, Cell]  # a row's cells, by the part that they play
+Record = dict[str, Cell]  # a row's cells, keyed by their part, such as "prompt" or "tools"
 _SAYING = {"content", "value", "tool_calls"}
 _READ_BY_0_1 = {"system", "system_prompt", "history", "tools"}
 
@@ -33,7 +33,7 @@ def turned_off_by(record: Record) -> str | None:
 
 
 def require_no_lists(record: Record) -> None:
-    """Refuses a list of flags beside ready ids, where it has no messages to refer to."""
+    """Refuses a list of flags beside stored token ids, which have no messages to flag."""
     if name := next(iter(_listed_flags(record)), None):
         raise Unsupported(
             f"{name} is a list, but the row has no messages.\nCall it loss_mask if it is 1 for "
@@ -180,7 +180,7 @@ def _variables(record: Record) -> dict[str, Cell] | None:
 
 
 def _is_corrected(record: Record, columns: Columns) -> bool:
-    """Whether the row has a cell that release 0.1 passed over, or misread."""
+    """Whether the row has a cell that release 0.1 ignored or misread."""
     answers = messages_in(record.get("completion"))
     if answers and (role_of(answers[0]) != ASSISTANT or not messages_in(record["prompt"])):
         return True

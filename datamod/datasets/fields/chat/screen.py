@@ -1,4 +1,4 @@
-"""Reading a block's rows, with an account of those that are left out."""
+"""Reading a block of chat rows, and recording which rows are left out and why."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -16,15 +16,15 @@ from datamod.errors import ConfigError
 from datamod.indices import Indices
 
 T = TypeVar("T")
-_BLOCK = 1024  # rows that are Python objects at a time
+_BLOCK = 1024  # rows that are converted to Python objects at a time
 
 
 class Screen:
     """Reads a block's rows. A bad one is refused, or with `skips` left out and counted.
 
     Attributes:
-        codes: for each row, why it is left out, as a number of `reasons`; 0 if it is not.
-        fault: that of the first row that was skipped.
+        codes: for each row, why it is left out, as a code in `reasons`; 0 if it is kept.
+        fault: the error message of the first row that was skipped.
     """
 
     def __init__(self, cells: Sheet, parts: Columns, skips: bool) -> None:
@@ -35,7 +35,7 @@ class Screen:
         self.fault: str | None = None
 
     def leave_out(self, rows: Indices | list[int], reason: str) -> None:
-        """Marks the rows as left out. One that is so already keeps its first reason."""
+        """Marks the rows as left out. A row that is already left out keeps its first reason."""
         code = self.reasons.setdefault(reason, len(self.reasons))
         self.codes[rows] = np.where(self.codes[rows], self.codes[rows], code)
 

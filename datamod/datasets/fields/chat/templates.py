@@ -1,4 +1,4 @@
-"""Chat templates: a conversation as text, and where its answers are."""
+"""Rendering a conversation with a chat template, and locating its answers in the text."""
 
 import re
 from collections.abc import Callable
@@ -100,7 +100,7 @@ class PlainTemplate:
 
 
 class JinjaTemplate:
-    """A chat template. Its {% generation %} blocks give the answers, or else they are found.
+    """A chat template. {% generation %} blocks locate the answers, or else `find_answers` does.
 
     Args:
         finds: whether the answers' places are needed.
@@ -181,7 +181,7 @@ class JinjaTemplate:
     def _render(
         self, conversation: Conversation, asks: bool = False, declares: bool = False
     ) -> Written:
-        # What apply_chat_template calls, which keeps the blocks' places in the text to itself.
+        # apply_chat_template calls this too, but does not return the blocks' character ranges.
         from transformers.utils.chat_template_utils import render_jinja_template
 
         documents = {"documents": conversation.documents} if conversation.documents else {}

@@ -1,4 +1,4 @@
-"""From written conversations to token ids and labels, a block at a time."""
+"""Turning rendered conversations into token ids and labels, a block of rows at a time."""
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
@@ -29,7 +29,7 @@ class TrainedTokens(NamedTuple):
 
 
 class CutRows(NamedTuple):
-    """Some rows' tokens once they are cut, and what became of the rows."""
+    """Some rows' tokens after truncation, with counts and the rows that have no target."""
 
     arrays: dict[str, np.ndarray]  # `input_ids` and `labels` as a loss takes them, and `lengths`
     counts: Counter[str]
@@ -44,7 +44,7 @@ def samples_of_blocks(
     """The rows, cut to `max_length`. With `ends_at_targets`, a cut row ends at a target."""
     ids, is_trained, lengths = map(np.concatenate, zip(*given))
     starts = lengths.cumsum() - lengths
-    is_trained[starts[lengths > 0]] = False  # nothing comes before a first token
+    is_trained[starts[lengths > 0]] = False  # a first token cannot be predicted
     kept = np.minimum(lengths, max_length) if max_length else lengths
     places = np.flatnonzero(is_trained)
     before = np.searchsorted(places, starts)
@@ -97,7 +97,7 @@ def _block(rows: list[Written], encode: Encode, added: set[int]) -> TrainedToken
             first = bisect_right(offsets, start, key=itemgetter(1))
             stop = bisect_left(offsets, end, key=itemgetter(0))
             if first < stop and offsets[first][0] < start and own[first] in added:
-                first += 1  # a heading that takes in the spaces after it
+                first += 1  # skip a heading's token that absorbs the spaces after it
             is_trained[at + first : at + stop] = True
         at += len(own)
     return TrainedTokens(ids, is_trained, lengths)

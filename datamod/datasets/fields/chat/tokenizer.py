@@ -1,4 +1,4 @@
-"""A tokenizer as transformers loads it, which alone knows its chat template and special tokens."""
+"""The chat field's tokenizer, loaded by transformers for its chat template and special tokens."""
 
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -39,7 +39,7 @@ class ChatTokenizer(Tokenizer):
             raise ConfigError("dataset.template_args has no effect without a template.\nRemove it.")
         super().__init__(name, tokenizer.backend_tokenizer)
         self.added = set(tokenizer.added_tokens_decoder)
-        # Any id will do at the right, where no real token attends to it and no label counts.
+        # Any id can pad on the right, where no real token attends to it and no label counts.
         padding = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
         self.pad_id = next(each for each in padding if each is not None)
         writing = [self._sources.default, self._arguments, tokenizer.bos_token, tokenizer.eos_token]
@@ -67,7 +67,7 @@ class ChatTokenizer(Tokenizer):
 
     @cached_property
     def plain(self) -> PlainTemplate:
-        """What writes only the start and the end token around a text, whatever the template."""
+        """A template that only puts the start and the end token around a text."""
         return PlainTemplate(self._tokenizer)
 
     def encode(self, texts: list[str]) -> list["Encoding"]:

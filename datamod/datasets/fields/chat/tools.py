@@ -12,7 +12,7 @@ _NAME, _RESULT = "datamodCallMark", "datamodResultMark"  # no template escapes o
 
 
 def as_the_template_takes_it(conversation: Conversation, write: Write) -> Conversation:
-    """The conversation in a form whose tool calls the template writes. Raises if none is.
+    """The conversation in a form whose tool calls the template writes. Raises if no form works.
 
     Many templates silently skip a call, which would leave an empty answer to train on.
     """

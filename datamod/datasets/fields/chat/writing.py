@@ -1,4 +1,4 @@
-"""A conversation as text with nothing left out, and which of its characters are trained on."""
+"""Rendering a conversation with nothing lost, and finding the characters that are trained on."""
 
 import json
 import re
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Template = JinjaTemplate | PlainTemplate
-_MAX_TEMPLATES = 64  # every row may have variables of its own
+_MAX_TEMPLATES = 64  # limits the cache of templates, because every row may have its own variables
 
 
 class Writer:
@@ -29,7 +29,7 @@ class Writer:
         reshape: gives a message the form that the template takes.
     """
 
-    asks = False  # whether a conversation without its last answer is written as a prompt for it
+    asks = False  # whether a conversation that lacks its last answer becomes a generation prompt
 
     def __init__(
         self,

@@ -1,1 +1,1 @@
-"""Tokenizers, words and ready ids, which the fields text and chat share."""
+"""Tokenizers, word vocabularies and ready (pre-tokenised) ids, for the fields text and chat."""

@@ -1,4 +1,4 @@
-"""The forms that the field `text` reads, and checks of its keys against them."""
+"""The forms of input that the field `text` reads, and checks that its keys suit the form."""
 
 from datamod.config.schema.files.texts import TextKeys
 from datamod.datasets.fields.base import FieldContext
@@ -63,7 +63,7 @@ def check_form(
 
 
 def mark_columns(options: TextKeys, context: FieldContext, own: list[str]) -> list[str]:
-    """The columns of labels and masks that go with the ready ids in the columns `own`."""
+    """The columns of labels and masks that go with the stored token ids in the columns `own`."""
     names, key = context.rows.names, context.key("marks")
     if options.marks is None:
         with_loss = context.packs or context.name == "input_ids"

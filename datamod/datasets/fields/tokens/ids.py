@@ -17,7 +17,7 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def row_of(place: int, lengths: np.ndarray) -> int:
-    """The row that has the value at `place`, of rows that lie end to end."""
+    """The row that holds index `place`, when rows of these `lengths` are concatenated."""
     return int(np.searchsorted(lengths.cumsum(), place, "right"))
 
 
@@ -71,7 +71,7 @@ def flat_ids(
 
 
 def id_facts(lowest: int, highest: int, vocab_size: int | None) -> State:
-    """The state for ready ids. They are padded with 0 if no text has that id.
+    """The fitted state for stored token ids. They are padded with 0 if no text uses that id.
 
     Any other free id might be past the end of a model's embedding.
     """

@@ -1,4 +1,4 @@
-"""Reading ready token ids with their *marks*: columns of labels, masks or a pack's bounds."""
+"""Reading ready (pre-tokenised) ids and their *marks*: columns of labels, masks or pack bounds."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
@@ -17,11 +17,11 @@ from datamod.sources.ragged import spans
 
 Where = Callable[[int], str]  # names a row for the user
 
-# What such a column says, by the names that transformers, TRL and other trainers give it.
+# Each role of a mark column, with the names that transformers, TRL and other trainers give it.
 _MARKS = {
     "labels": "labels",
     "loss": "assistant_masks assistant_mask completion_mask loss_mask label_mask response_mask",
-    "attention": "attention_mask",  # 0 for padding; some number a pack's samples 1, 2, ... in it
+    "attention": "attention_mask",  # 0 for padding; may also number a pack's samples 1, 2, ...
     "positions": "position_ids",
     "numbers": "seq_idx document_ids doc_ids",  # each token's sample
     "lengths": "seq_lengths seq_lens sequence_lengths doc_lens",
@@ -52,7 +52,7 @@ class Tokens(NamedTuple):
         return self._at(spans(_starts(self.lengths), lengths), lengths)
 
     def has_target(self) -> np.ndarray:
-        """Whether each row has a token to train on. A sample's first one cannot be predicted."""
+        """Whether each row has a token to train on. A sample's first token cannot be predicted."""
         labels = self.ids if self.labels is None else self.labels
         is_first = self.is_break | _is_first(self.lengths)
         return _row_sums((labels != IGNORED) & ~(is_first & (labels == self.ids)), self.lengths) > 0
@@ -69,7 +69,7 @@ class Tokens(NamedTuple):
 
 
 def role_of(name: str) -> str | None:
-    """What a column of lists with this name says about the ids beside it, if anything."""
+    """The role (a key of `_MARKS`) of a column with this name, or None if it is not a mark."""
     return _ROLES.get(folded(name))
 
 

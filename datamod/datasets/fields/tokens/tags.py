@@ -30,8 +30,8 @@ _MOST_CLASSES = 100_000
 class TaggedField(TextField):
     """A text field over lists of words. `parse` adds `words`, their count in each row.
 
-    For each word, `starts` has the index of its first token in the row, and `tags` that of its tag
-    in the metadata. Both are -1 if it has none.
+    For each word, `starts` has the index of its first token in the row, and `tags` the index of its
+    tag in the metadata's list. Either is -1 if the word has no token or no tag.
     """
 
     target_classes: list[Cell]
@@ -101,7 +101,7 @@ class TaggedField(TextField):
         return {f"{self.columns[0]}, with {self.targets[0]}": words}
 
     def _tags(self, cells: Sheet, counts: Indices) -> tuple[list[str], list[str] | None]:
-        """Each word's tag as it is written, and any names that the file gives such numbers."""
+        """Each word's tag as it is written, and the file's names for numeric tags, if any."""
         (name,) = self.targets
         rows = _lists(cells, name)
         for number, (row, count) in enumerate(zip(rows, counts.tolist())):
@@ -132,7 +132,7 @@ class TaggedField(TextField):
         return list(range(highest + 1))
 
     def _numbers(self, tags: list[str]) -> np.ndarray:
-        """Each tag's class, or IGNORED. A number that is no class's name is a class's place."""
+        """Each tag's class, or IGNORED. A number that names no class is a class index."""
         known = {str(place): place for place in range(len(self.target_classes))}
         known |= {str(name): place for place, name in enumerate(self.target_classes)}
         return np.array([known.get(tag, IGNORED) for tag in tags], np.int64)
@@ -164,7 +164,7 @@ def _lists(cells: Sheet, name: str) -> list[list[str | None] | None]:
 
 
 def _as_text(item: Cell) -> str | None:
-    if item is None or item != item:  # pandas makes floats of numbers with gaps
+    if item is None or item != item:  # pandas stores integers with missing values as floats
         return None
     return str(int(item) if isinstance(item, float) and item.is_integer() else item)
 

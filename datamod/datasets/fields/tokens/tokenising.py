@@ -15,7 +15,7 @@ from datamod.system.cpus import usable_cpus
 from datamod.system.progress import progress_bar
 
 Result = TypeVar("Result")
-_RUN_BYTES = 1 << 17  # a tokenizer needs about 50 times as much for it
+_RUN_BYTES = 1 << 17  # text in one run; tokenising it takes about 50 times as much memory
 
 
 def are_filled(texts: pa.Array) -> np.ndarray:
@@ -71,8 +71,8 @@ def tokenised(
 ) -> tuple[np.ndarray, Indices]:
     """The ids of one run of texts end to end, and each one's length.
 
-    With `end_id` they are documents: each ends in one such token, be it the tokenizer's own, and a
-    blank one has no tokens. Call it inside `tokenizer.on_our_threads()`.
+    With `end_id` the texts are documents: that token is appended unless a text already ends in it,
+    and a blank text has no tokens. Call it inside `tokenizer.on_our_threads()`.
     """
     if end_id is None:
         return tokenizer.encode(texts.fill_null("").to_pylist())

@@ -38,7 +38,7 @@ class Tokenizer:
     Attributes:
         vocabulary_digest: equal for tokenizers whose ids mean the same, however they were loaded.
         fingerprint: what a checkpoint keeps, to tell whether it was trained with this tokenizer.
-        digest: of all that decides the ids, for the cache. It changes with the library's release.
+        digest: a hash of all that decides the ids, for the cache. It varies by library release.
     """
 
     digest: str
@@ -127,7 +127,7 @@ class TextTokenizer(Tokenizer):
 
         For words, `starts` has the place of each one's first token in its row, or -1.
         """
-        if are_words and self._marks_spaces:  # as a word has within a text
+        if are_words and self._marks_spaces:  # a byte-level tokenizer expects a leading space
             inputs = [[word and f" {word.removeprefix(' ')}" for word in row] for row in inputs]
         encodings = self._encodings(inputs, are_words)
         codes, lengths = _flat([encoding.ids for encoding in encodings])
@@ -138,7 +138,7 @@ class TextTokenizer(Tokenizer):
         return arrays
 
     def _encodings(self, inputs: list[Any], are_words: bool = False) -> list["tokenizers.Encoding"]:
-        # The fast one leaves out the offsets. Not all releases have it.
+        # encode_batch_fast leaves out the offsets. Not all releases have it.
         encode = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)
         with self._blamed("use"):
             if are_words:
@@ -151,7 +151,7 @@ class TextTokenizer(Tokenizer):
         return any(self._example.type_ids)
 
     def added_tokens(self) -> list[list[int]]:
-        """The ids that it puts before the text, between those of a pair, and at the end."""
+        """The ids of the special tokens before the text, between a pair's texts, and at the end."""
         found: list[list[int]] = [[]]
         texts = self._example.sequence_ids
         for id, text, before in zip(self._example.ids, texts, [None, *texts]):
@@ -276,7 +276,7 @@ def conventions_of(name: str) -> State:
 def keep_loaded(name: str, tokenizer: TextTokenizer, is_pair: bool) -> None:
     """Spares `shared_tokenizer` a second load, here and in the processes that are forked later."""
     kept = _loaded[name, tokenizer.digest, is_pair] = copy.copy(tokenizer)
-    del vars(kept)["_key"]  # which would keep its dataset alive
+    del vars(kept)["_key"]  # this bound method would keep its dataset alive
 
 
 @cache

@@ -15,7 +15,7 @@ from datamod.datasets.fields.tokens.tokenising import in_chunks
 from datamod.datasets.rows.base import Block
 from datamod.errors import ConfigError
 
-PAD, UNKNOWN, RESERVED = 0, 1, 2
+PAD, UNKNOWN, RESERVED = 0, 1, 2  # two special token ids, and their count
 DEFAULT_VOCAB_SIZE = 50_000
 # Punctuation, symbols, and the characters of scripts that put no spaces between words. Each keeps
 # the accents and vowel signs that follow it.
@@ -29,11 +29,11 @@ _STRAIGHT_QUOTES = str.maketrans("‘’‚“”„", "'''" + '"""')
 def split_words(
     texts: pa.Array, lowercase: bool, max_length: int | None, on_all_cores: bool = True
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """All words end to end, as places in a sorted list; each text's length; and that list.
+    """All words end to end, as indices into a sorted list; each text's length; and that list.
 
     An empty text has one empty word, since attention over no tokens gives NaN.
     """
-    # Long runs, as each has a list of words of its own to merge.
+    # Use long runs, because each run has its own list of words, and the lists must be merged.
     runs = in_chunks(lambda run: _split(run, max_length), texts, on_all_cores, scale=4)
     chunks, lengths = zip(*runs)
     chunks = pa.chunked_array(chunks).unify_dictionaries().chunks
@@ -65,7 +65,7 @@ def _split(texts: pa.Array, max_length: int | None) -> tuple[pa.Array, np.ndarra
 def count_words(words: list[str], codes: np.ndarray) -> Counter[str]:
     """How often `codes` index each of the `words`. The empty word is left out, to stay unknown."""
     counts = np.zeros(len(words), np.int64)
-    step = max(len(words), 1 << 20)  # bincount widens a copy
+    step = max(len(words), 1 << 20)  # in steps, because bincount copies its input to int64
     for start in range(0, len(codes), step):
         counts += np.bincount(codes[start : start + step], minlength=len(words))
     return Counter({word: n for word, n in zip(words, counts.tolist()) if word and n})

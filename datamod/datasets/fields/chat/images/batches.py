@@ -56,9 +56,10 @@ class WithImages:
 def _grid_positions(
     packs: Mapping[str, torch.Tensor], is_image: torch.Tensor, grids: list[list[int]]
 ) -> torch.Tensor:
-    """[4, B, T]: each token's place in its sample, and then its time, row and column there.
+    """[4, B, T]: each token's position in its sample, and then its time, row and column there.
 
-    The model works these out for whole rows only. Text goes on after an image's longer side.
+    The model computes these M-RoPE positions only for unpacked rows. An image advances the position
+    of the text after it by the longer side of its grid.
     """
     places, bounds = packs["position_ids"], packs["cu_seq_lens_q"]
     axes = places.flatten().repeat(3, 1)

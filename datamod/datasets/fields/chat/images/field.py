@@ -34,7 +34,7 @@ from datamod.errors import ConfigError, conflict
 from datamod.sources.ragged import Ragged
 from datamod.system.progress import progress_bar
 
-VERSION = 1  # of what it adds to a chat's arrays
+VERSION = 1  # of the image arrays that this field adds; part of the cache key
 
 
 class _Counted(NamedTuple):
@@ -45,7 +45,7 @@ class _Counted(NamedTuple):
 
 
 class ImageChatField(ChatField):
-    """A chat with images. Their headers give each row's exact tokens, without decoding."""
+    """A chat with images. Image headers give each row's exact token count without decoding."""
 
     is_marked = False  # each row that is used fits a pack, and has a token to train on
     truncation = None
@@ -139,7 +139,7 @@ class ImageChatField(ChatField):
         return found | dict(zip([COLUMN], usual)) | {MEMBER + name: name for name in members}, []
 
     def _choose_limit(self) -> tuple[int | None, str]:
-        """As in the base class, but at most dataset.pack, as packing cannot cut around images."""
+        """As in the base class, but at most dataset.pack, because packing cannot cut images."""
         (limit, key), packing = super()._choose_limit(), self.context.packing
         if packing and packing.overlong == "split":
             clash = "dataset.overlong=split would part the answers from their images"
@@ -203,7 +203,7 @@ class ImageChatField(ChatField):
             raise BadRow(f"The processor refuses the image {media}: {error}\nCrop it.") from None
 
     def _expanded(self, written: Written, texts: list[str]) -> Written:
-        """The text with each image's tokens in place of its mark. Those are not trained on."""
+        """The text with each image's tokens in place of its mark. Image tokens get no loss."""
         processor = self._tokenizer.processor
         first, *others = written.text.split(processor.mark)
         if len(others) != len(texts) or any(processor.token in each for each in (first, *others)):

@@ -40,8 +40,8 @@ def _files(records: bytes) -> Iterator[tuple[Media, Size]]:
 class ImageLists(Lazy):
     """Each row's images, upright and as uint8 [3, H, W].
 
-    `records` has each `row_record`. Shards make them anew as they are read, so `tokens` are the
-    rows' lengths as they were planned with.
+    `records` has each `row_record`. Shards rebuild the records on each read, so each record is
+    checked against `tokens`, the rows' lengths when they were first counted.
     """
 
     def __init__(self, records: SampleColumn, tokens: Indices) -> None:

@@ -15,10 +15,10 @@ from datamod.datasets.fields.chat.messages import Conversation, Message, is_mess
 from datamod.datasets.fields.chat.records import Record, read_conversation
 
 ImageSource = str | bytes  # an image's path, or its content
-# The parts that columns play in a record; a tar's members each have their name after `MEMBER`.
+# Keys in a `Record`: the column of images, and the prefix before the name of each tar member.
 COLUMN, MEMBER = "pictures", "member "
 MARK = "<\U000f696d>"  # with a private-use character
-_NUMBERED = re.compile("<\U000f696d(\\d*)>")  # with the number of the source that its part names
+_NUMBERED = re.compile("<\U000f696d(\\d*)>")  # a mark, with the number of its image if known
 _WRITTEN = re.compile(r"\n<image>\Z|<image>\n?")  # the template gives it the model's own spacing
 _TYPES = ("image", "image_url", "input_image")
 _SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path")
@@ -113,7 +113,7 @@ def _marked(cell: Cell, given: list[ImageSource], named: dict[ImageSource, int])
 
 
 def _with_marks(messages: list[Message], count: int) -> list[str]:
-    """The messages' texts, with a mark for each of `count` images. By default those come first."""
+    """The messages' texts, with a mark for each of `count` images. By default images come first."""
     texts = [message["content"] for message in messages]
     if not any(map(_NUMBERED.search, texts)):
         texts = [_WRITTEN.sub(MARK, text) for text in texts]

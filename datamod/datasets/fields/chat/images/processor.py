@@ -69,7 +69,7 @@ class Family(NamedTuple):
 
 _QWEN = Family(_patches, "mm_token_type_ids", has_grid_positions=True)
 _FAMILIES = {
-    # In a pack, its sliding layers look for an image's tokens at the places of the first sample.
+    # In a pack, Gemma 3's sliding-window layers look for image tokens at the first sample's places.
     "Gemma3Processor": Family(_no_crops, "token_type_ids", takes_packs=False),
     "Idefics3Processor": Family(_tiles),
     "LlavaNextProcessor": Family(_crops),
@@ -105,7 +105,7 @@ class Processor:
         return str(self.loaded.replace_image_token(layout, image_idx=0))
 
     def process(self, images: Sequence[Sequence[np.ndarray]]) -> tuple[dict[str, Batch], list[int]]:
-        """The model's arguments for each row's uint8 [3, H, W] images, and each row's tokens."""
+        """The model's arguments for each row's uint8 [3, H, W] images, and its token count."""
         pictures = [[Image.fromarray(each.transpose(1, 2, 0)) for each in row] for row in images]
         texts = [self.mark * len(row) for row in images]
         with without_own_threads():
