@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from datamod.sources.ragged import Values
+from datamod.sources.ragged import ArrayOrTensor
 
 IGNORED = -100  # the label that torch's losses pass over
 TOKEN_MASKS = {  # Hugging Face's names, and what stands for padding in each
@@ -18,7 +18,7 @@ TOKEN_MASKS = {  # Hugging Face's names, and what stands for padding in each
 _LOOKED_AT = 1 << 14  # items, as a whole column may be given
 
 
-def holds_ignored(values: Values) -> bool:
+def holds_ignored(values: ArrayOrTensor) -> bool:
     """Whether these are labels of which some are -100. A signal has other negative values too."""
     if not (_are_signed_integers(values) and len(values)):
         return False
@@ -26,7 +26,7 @@ def holds_ignored(values: Values) -> bool:
     return bool(head.min() == IGNORED and ((head >= 0) | (head == IGNORED)).all())
 
 
-def safe_fill(field: str, values: Values, fill: float) -> float:
+def safe_fill(field: str, values: ArrayOrTensor, fill: float) -> float:
     """`fill`, unless a model would attend to it or a loss would take it for a label."""
     key = field.rpartition(".")[2]
     if key.endswith("attention_mask"):
@@ -36,7 +36,7 @@ def safe_fill(field: str, values: Values, fill: float) -> float:
     return fill
 
 
-def _are_signed_integers(values: Values) -> bool:
+def _are_signed_integers(values: ArrayOrTensor) -> bool:
     """Whether it is a 1-D array of them on the CPU. A look at a GPU's values would wait for it."""
     if isinstance(values, torch.Tensor):
         is_signed = values.is_cpu and values.dtype in (torch.int16, torch.int32, torch.int64)

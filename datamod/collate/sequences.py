@@ -14,7 +14,7 @@ from datamod.collate.stacking import Collate, FieldValues
 from datamod.errors import ConfigError, is_integer, require_count
 from datamod.indices import Indices
 from datamod.nested import Key, Path, blame, dotted, name, require_fields, selection
-from datamod.sources.ragged import Flat, Values, flatten, prefer_numpy, spans
+from datamod.sources.ragged import ArrayOrTensor, Flat, flatten, prefer_numpy, spans
 
 FieldNames = Sequence[str | int] | str | int | None
 
@@ -220,7 +220,7 @@ class Pad(SequenceCollate):
             return self.value.get(field, self.declared.get(field, 0))
         return self.declared.get(field, self.value)  # type: ignore[arg-type]
 
-    def fill_value(self, path: Path, values: Values) -> float:
+    def fill_value(self, path: Path, values: ArrayOrTensor) -> float:
         """What this field is padded with: `value_for`, unless that would spoil a mask or labels."""
         fill = self.value_for(field := dotted(path))
         is_named = isinstance(self.value, dict) and field in self.value
@@ -231,7 +231,7 @@ class Pad(SequenceCollate):
         self.check_padding(path, values)
         return fill
 
-    def check_padding(self, path: Path, values: Values) -> None:
+    def check_padding(self, path: Path, values: ArrayOrTensor) -> None:
         """Refuse a padding value that the field's dtype cannot hold."""
         fill = self.value_for(dotted(path))
         dtype = _dtype(values) if fill else None
@@ -262,13 +262,13 @@ class Pack(SequenceCollate):
         return {path: _pack(*flat) for path, flat in sequences.items()}
 
 
-def _pack(values: Values, lengths: Indices) -> Packed:
+def _pack(values: ArrayOrTensor, lengths: Indices) -> Packed:
     offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
     positions = torch.from_numpy(spans(np.zeros_like(lengths), lengths))
     return Packed(torch.as_tensor(values), torch.from_numpy(offsets), positions, int(lengths.max()))
 
 
-def _dtype(values: Values) -> torch.dtype:
+def _dtype(values: ArrayOrTensor) -> torch.dtype:
     """torch's dtype for these values, without its warning about read-only arrays."""
     is_array = isinstance(values, np.ndarray)
     return torch.as_tensor(np.empty_like(values[:0]) if is_array else values).dtype

@@ -13,7 +13,7 @@ from datamod.aliases import Sample
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 
-Values = np.ndarray | torch.Tensor
+ArrayOrTensor = np.ndarray | torch.Tensor
 
 
 class Flat(NamedTuple):
@@ -42,7 +42,7 @@ def flatten(rows: Sequence[Sample]) -> Flat:
     return Flat(torch.cat([torch.as_tensor(row) for row in filled]), lengths)
 
 
-def prefer_numpy(values: Values) -> Values:
+def prefer_numpy(values: ArrayOrTensor) -> ArrayOrTensor:
     """A NumPy view if one can be had: NumPy indexes faster, and knows the uint16 of tokens."""
     if type(values) is torch.Tensor and values.is_cpu and not values.requires_grad:
         with suppress(TypeError, RuntimeError):

@@ -17,8 +17,8 @@ from datamod.engine.messages import EpochSetup
 from datamod.epoch.position import Keys
 
 # The container's type name or a dict's keys; then each tensor's bytes (if small), dtype and shape.
-_Field = tuple[pickle.PickleBuffer | None, str, tuple[int, ...]]
-FlatBatch = tuple[str | list[str], list[_Field]]
+_FlatTensor = tuple[pickle.PickleBuffer | None, str, tuple[int, ...]]
+FlatBatch = tuple[str | list[str], list[_FlatTensor]]
 Buffer: TypeAlias = Any  # bytes of any type; Python 3.11 has no name for that
 _FIELD_BYTES = 64  # at most, for a tensor's dtype and shape
 
@@ -72,7 +72,7 @@ def flatten(batch: Batch, small: int) -> tuple[FlatBatch, list[np.ndarray]] | No
         container, tensors = list(batch), list(batch.values())
     else:
         tensors = list(batch) if type(batch) in (list, tuple) else [batch]
-    fields: list[_Field] = []
+    fields: list[_FlatTensor] = []
     large, inside = [], 0
     for tensor in tensors:
         if (array := _usual_array(tensor)) is None or inside > small:

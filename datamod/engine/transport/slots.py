@@ -29,7 +29,7 @@ from datamod.errors import DataWarning
 Prepared = tuple[bytes | pickling.FlatBatch, list[np.ndarray]]
 # The payload, or None if it is the last buffer; the slot, or -1; the size of a new slot, or the
 # bytes that were lacking; and the buffers' ranges in the slot, or else the buffers themselves.
-Message = tuple[bytes | pickling.FlatBatch | None, int, int, list[pickling.Buffer]]
+Envelope = tuple[bytes | pickling.FlatBatch | None, int, int, list[pickling.Buffer]]
 # Smaller things go through the pipe, so that keeping a batch's labels does not hold its slot.
 _SMALL = 16 * 1024
 _LARGE = 8 << 20
@@ -139,7 +139,7 @@ class Outbox:
             inside, large = None, [*large, np.frombuffer(payload, np.uint8)]
         places = self._place(large) if large else []
         slot = self._slot if places else None
-        message: Message
+        message: Envelope
         if slot is not None and places:
             size = slot.segment.size if slot.segment.handle else 0
             message = inside, slot.number, size, places
@@ -227,7 +227,7 @@ class Inbox:
     def _held(self) -> list[int]:
         return [slot for slot, owner in self._owners.copy().items() if owner() is not None]
 
-    def read(self) -> Message:
+    def read(self) -> Envelope:
         """Take one message off the pipe. It raises only if the pipe is broken."""
         message = pickle.loads(self._connection.recv_bytes())
         _, slot, size, _ = message
@@ -238,7 +238,7 @@ class Inbox:
             self._owners[slot] = lambda: None
         return message
 
-    def open(self, message: Message) -> Answer:
+    def open(self, message: Envelope) -> Answer:
         """The value in a message from `read`. Its tensors hold their slot until they are freed."""
         payload, slot, size, buffers = message
         if slot >= 0:
