@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 import torch
 
 from datamod import DataLoader
 from datamod.collate import Collate, Pad
+from datamod.collate.tuples import AsTuple
 from datamod.errors import ConfigError
 from datamod.sources import ArrayDataset
 from tests.support import assert_same
@@ -52,6 +54,28 @@ def test_gathered_fields_go_to_a_collate_that_declares_it_takes_them():
     assert set(given) == {torch.Tensor}
     assert_same(batch, Doubled()([dataset[0], dataset[1]]))
     assert batch[0].tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("as_tuple", [False, True])
+def test_a_seed_covers_the_draws_of_a_collate_that_takes_gathered_fields(as_tuple):
+    class Noisy(Collate):
+        def __init__(self):
+            self.rng = np.random.default_rng()
+
+        def combine(self, fields):
+            return [each + torch.rand(1) + self.rng.random() for each in super().combine(fields)]
+
+    class Gathered(Noisy):
+        takes_gathered = True
+
+    def loader(collate):
+        collate = AsTuple(["x"], collate) if as_tuple else collate
+        return DataLoader(ArrayDataset(x=torch.zeros(4)), 2, collate_fn=collate, seed=0)
+
+    gathered, before = loader(Gathered()), torch.get_rng_state()
+    assert gathered.explain().startswith("reading: gather")
+    assert_same(list(gathered), list(loader(Noisy())))
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_a_result_for_each_field_is_required():

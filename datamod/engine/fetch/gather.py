@@ -29,6 +29,7 @@ class Gather:
     guards: list[Guard]  # it is valid only while all of these return True
     # From a [batches, batch size] array of rows to their batches, each read only when asked for.
     run: Callable[[Indices], Iterator[Batch]] | None = None
+    may_draw: bool = False  # whether it runs a user's collate, whose random draws need a seed
 
 
 def compile_gather(spec: FetchSpec) -> Gather:
@@ -59,6 +60,7 @@ def compile_gather(spec: FetchSpec) -> Gather:
         any(column.on_disk for column in columns.values()),
         guards,
         _through(chosen, run) if run and columns else None,
+        may_draw=not (only_stacks(collate) or type(collate) in (collates.Pad, collates.Pack)),
     )
 
 

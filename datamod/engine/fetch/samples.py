@@ -151,6 +151,7 @@ class MapFetcher(Fetcher):
             is_current = resident and all(map(call, resident.guards))
             compiled = resident if is_current else compile_gather(self.spec)
             self.gather, self._run, self.guards = compiled.batch, compiled.run, compiled.guards
+            self._gather_may_draw = compiled.may_draw
             is_large = compiled.row_bytes * (self.spec.batch_size or 1) >= RECYCLED_BYTES
             if is_large:  # large batches gain more from recycled memory than from runs
                 self._run = None
@@ -184,7 +185,10 @@ class MapFetcher(Fetcher):
             rows = indices if exact else as_indices(indices)
             if rows is not None and len(rows):
                 try:
-                    return self.gather(rows), None
+                    if not self._gather_may_draw:
+                        return self.gather(rows), None
+                    with self.randomness(position):
+                        return self.gather(rows), None
                 except Exception:
                     pass  # reading them one by one finds the sample at fault, and names it
         if self.generators is None:
