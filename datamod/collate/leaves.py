@@ -35,7 +35,11 @@ def stack_tensors(values: Sequence[torch.Tensor], collate_fn_map: object = None)
         return torch.stack(tuple(values))
     if len(set(map(_dtype_of, values))) > 1:  # torch promotes them, but not with `out`
         return torch.stack(tuple(values))
-    return torch.stack(tuple(values), out=tensor_in(room, (len(values), *first.shape), first.dtype))
+    out = tensor_in(room, (len(values), *first.shape), first.dtype)
+    try:
+        return torch.stack(tuple(values), out=out)
+    except RuntimeError:  # `out` is refused if a later value needs a gradient
+        return torch.stack(tuple(values))
 
 
 def stack_arrays(values: Sequence[np.ndarray], collate_fn_map: object = None) -> torch.Tensor:

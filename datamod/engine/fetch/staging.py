@@ -107,8 +107,9 @@ class _TensorRows:
         self._dtype, self._shape, self._nbytes = like.dtype, like.shape, like.nbytes
         self.batch = self.tensor = batch_memory.large_tensor((count, *self._shape), self._dtype)
         self._address = self.batch.data_ptr()
-        # Copying the bytes saves 3 µs a sample, but would miss a complex one's pending conj().
-        self._moves_bytes = like.numel() <= _ONE_THREAD and not self._dtype.is_complex
+        # Copying the bytes saves 3 µs a sample, but would miss a pending conjugation or negation.
+        is_lazy = self._dtype.is_complex or like.is_neg()
+        self._moves_bytes = like.numel() <= _ONE_THREAD and not is_lazy
         self._row_at: Callable[[int], Any] = _bytes_type(self._nbytes).from_address
 
     def copy_in(self, value: Sample) -> bool:

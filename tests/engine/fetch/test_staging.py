@@ -47,6 +47,19 @@ def test_a_skipped_large_sample_leaves_no_gap(workers):
     assert batch[:, 0, 0, 0].tolist() == [0, 2, 3]
 
 
+def test_a_large_batch_keeps_the_gradient_of_a_later_sample():
+    weight = torch.ones(2**17, requires_grad=True)
+    (batch,) = DataLoader([torch.zeros(2**17), weight], 2)
+    batch.sum().backward()
+    assert batch[:, 0].tolist() == [0, 1] and (weight.grad == 1).all()
+
+
+def test_a_large_sample_keeps_a_pending_negation():
+    negated = torch.complex(big(0), big(2)).conj().imag.as_strided([20_000], [1])
+    assert negated.is_neg() and negated.is_contiguous()
+    assert_same(list(DataLoader([negated] * 2, 2)), list(data.DataLoader([negated] * 2, 2)))
+
+
 def test_a_large_sample_of_another_shape_is_not_broadcast():
     dataset = Apply(2, lambda n: np.ones((1 if n else 2, 20_000)))
     with pytest.raises(RuntimeError) as caught:
