@@ -1,7 +1,7 @@
-"""The memory that batches are built in.
+"""Allocates the memory of batches, so that they need no extra copy and no fresh pages.
 
-Collates, gathers and transforms ask `reserve` for it. In a worker it is the shared memory that is
-handed over, and in the consumer's process a block from a `Recycler`.
+Collates, gathers and transforms call `reserve`. A worker gets the shared memory that is sent to
+the main process. The main (consumer) process itself gets a block from a `Recycler`.
 """
 
 import math
@@ -14,14 +14,14 @@ import numpy as np
 import torch
 
 RECYCLED_BYTES = 1 << 20  # below this, malloc reuses memory by itself
-_BLOCKS = 8
-ALIGNMENT = 64
+_BLOCKS = 8  # the most blocks that a Recycler keeps
+ALIGNMENT = 64  # bytes, as in torch's allocator
 _CPU = torch.device("cpu")
 _NUMPY_DTYPES = {torch.from_numpy(np.empty(0, code)).dtype: np.dtype(code) for code in "?bBhiqefd"}
 
 
 class _Destination(threading.local):
-    """Where batches are built. A worker points `allocate` at its shared memory."""
+    """Each thread's allocator for batches. A worker points `allocate` at its shared memory."""
 
     allocate: Callable[[int], np.ndarray | None] | None = None
 
@@ -30,26 +30,26 @@ destination = _Destination()
 
 
 class Recycler:
-    """Memory for batches that are built in the consumer's process.
+    """A pool of reusable memory blocks for batches that are built in the main process.
 
-    A large allocation gets fresh pages from the system, and filling those takes several times as
-    long. So a block is used again, once the array that all its views keep alive is gone.
+    A large allocation gets fresh pages from the OS, which take several times as long to fill. So a
+    block is reused once no tensor views it, which a weak reference to the views' base array shows.
     """
 
     def __init__(self) -> None:
         self._blocks: list[tuple[np.ndarray, weakref.ref[np.ndarray]]] = []  # the latest first
-        self._lock = threading.Lock()  # threads may each have a pass over one loader
+        self._lock = threading.Lock()  # several threads may iterate over one loader
 
     def __reduce__(self) -> tuple[type["Recycler"], tuple[()]]:
         return Recycler, ()
 
     def release(self) -> None:
-        """Give the memory back. A batch that is still held keeps its own."""
+        """Free the pool's blocks. A batch that is still referenced keeps its memory."""
         with self._lock:
             self._blocks = []
 
     def allocate(self, nbytes: int) -> np.ndarray | None:
-        """A block of `nbytes`, or None if so few are not worth recycling."""
+        """A block of `nbytes`, or None if that is too small to be worth recycling."""
         if nbytes < RECYCLED_BYTES:
             return None
         with self._lock:
@@ -65,7 +65,7 @@ class Recycler:
         block = _aligned_bytes(nbytes) if at is None else self._blocks.pop(at)[0]
         owner = np.frombuffer(block.data, np.uint8, nbytes)
         if at is None:
-            # Where sizes vary, idle blocks would pile up. One stays, to outlast a short last batch.
+            # If sizes vary, idle blocks pile up. Keep only one, to reuse after a short last batch.
             spare = next((each for each in self._blocks if each[1]() is None), None)
             self._blocks = [each for each in self._blocks if each is spare or each[1]() is not None]
         self._blocks = [(block, weakref.ref(owner)), *self._blocks[: _BLOCKS - 1]]
@@ -73,12 +73,12 @@ class Recycler:
 
 
 def reserve(nbytes: int) -> np.ndarray | None:
-    """`nbytes` of the current destination, or None if the caller should allocate them itself."""
+    """`nbytes` from this thread's allocator, or None if the caller should allocate them itself."""
     return destination.allocate(nbytes) if destination.allocate else None
 
 
 def large_bytes(nbytes: int) -> np.ndarray:
-    """Uninitialised bytes, from the current destination or else from NumPy.
+    """Uninitialised bytes, from this thread's allocator or else from NumPy.
 
     NumPy asks for huge pages, which are several times as fast to fill for the first time.
     """
@@ -90,7 +90,7 @@ def large_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """An uninitialised CPU tensor, in the memory that `large_bytes` would give."""
     nbytes = math.prod(shape) * dtype.itemsize
     if (room := reserve(nbytes)) is None:
-        if nbytes < RECYCLED_BYTES:  # in fewer steps than by way of NumPy
+        if nbytes < RECYCLED_BYTES:  # for small tensors torch.empty takes fewer calls
             return torch.empty(shape, dtype=dtype, device=_CPU)
         room = _aligned_bytes(nbytes)
     return tensor_in(room, shape, dtype)
@@ -98,7 +98,7 @@ def large_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 def tensor_in(room: np.ndarray, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """A tensor that views these bytes."""
-    if dtype in _NUMPY_DTYPES:  # in a quarter of the time of torch's views
+    if dtype in _NUMPY_DTYPES:  # four times as fast as torch's view()
         return torch.from_numpy(np.ndarray(shape, _NUMPY_DTYPES[dtype], room))
     return torch.from_numpy(room).view(dtype).view(*shape)
 
@@ -116,7 +116,7 @@ def _aligned_bytes(nbytes: int) -> np.ndarray:
 
 @contextmanager
 def built_in(memory: Callable[[int], np.ndarray | None]) -> Iterator[None]:
-    """Make `memory` the destination of batches inside the block."""
+    """Make `memory` this thread's allocator for batches, inside the `with` block."""
     allocate, destination.allocate = destination.allocate, memory
     try:
         yield

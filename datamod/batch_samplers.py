@@ -31,14 +31,14 @@ __all__ = [
     "TokenBudgetBatchSampler",
 ]
 
-_POOL_BATCHES = 100
-_MIXING_ROUNDS = 4
+_POOL_BATCHES = 100  # BucketBatchSampler sorts the rows of this many batches at a time
+_MIXING_ROUNDS = 4  # PerClassBatchSampler's rounds of random swaps, for each class in a batch
 
 
 class ArrayBatchSampler(data.BatchSampler):
-    """The base of batch samplers whose epoch a seeded loader computes, and so can seek in.
+    """The base of batch samplers whose epoch follows from a seed, so a resume needs no replay.
 
-    It subclasses torch's and has a `sampler`, as Lightning can rebuild no other kind.
+    It subclasses torch's BatchSampler and has a `sampler`, because Lightning rebuilds no other.
     """
 
     sampler: Any
@@ -48,11 +48,11 @@ class ArrayBatchSampler(data.BatchSampler):
         return (batches[step].tolist() for step in range(len(batches)))
 
     def epoch_batches(self, key: int) -> Ragged:
-        """The epoch that belongs to `key`, a row for each batch."""
+        """The epoch's batches as a ragged array. `key` is derived from the seed and the epoch."""
         return self._regroup(self._draws(key), derive(key, "batches"))
 
     def over(self, rows: Indices, sampler: Iterable[int]) -> Self:
-        """The same batching for a view of `rows`, in which `sampler` draws."""
+        """A copy for the subset `rows` of the dataset. `sampler` draws positions in that subset."""
         narrowed = copy.copy(self)
         vars(narrowed).pop("_steps", None)
         for name in {"lengths", "_codes"} & set(vars(self)):
@@ -70,7 +70,7 @@ class ArrayBatchSampler(data.BatchSampler):
         raise NotImplementedError
 
     def describe(self) -> str:
-        """Everything but the key and the inner sampler that decides the batches."""
+        """A text of all that decides the batches, apart from the key and the inner sampler."""
         raise NotImplementedError
 
     def _refuse_sharded_draws(self) -> None:
@@ -119,7 +119,7 @@ class TokenBudgetBatchSampler(ArrayBatchSampler):
         lengths: what the collate will pad each row to, so apply its truncation and rounding.
         max_tokens: the limit on a batch's rows times its longest row.
         drop_last: on several ranks, drop the batches of a short last step instead of padding it.
-        shuffle: False cuts the draws as they come, which suits evaluation.
+        shuffle: False batches the rows in the sampler's order, which suits evaluation.
     """
 
     def __init__(
@@ -146,7 +146,7 @@ class TokenBudgetBatchSampler(ArrayBatchSampler):
 
     def _cut(self, draws: Indices, key: int) -> tuple[Indices, Indices]:
         if self.shuffle:
-            # Sorting the whole epoch makes the cuts depend on the lengths alone, not on the draw.
+            # Sorting the whole epoch makes batch sizes depend on the lengths, not on the shuffle.
             draws = shuffled(draws, derive(key, "rows"))
             draws = draws[np.argsort(-_look_up(self.lengths, draws, "lengths"), kind="stable")]
         lengths, bounds = np.maximum(_look_up(self.lengths, draws, "lengths"), 1), [0]
@@ -171,13 +171,13 @@ class TokenBudgetBatchSampler(ArrayBatchSampler):
 class PerClassBatchSampler(ArrayBatchSampler):
     """Batches with a fixed number of classes and of rows from each, for metric learning.
 
-    Rows of small classes repeat as far as it takes to fill the batches around the large ones.
+    Rows of small classes are repeated as needed to fill the batches that large classes require.
 
     Args:
         sampler: draws the rows.
         labels: the class of each row of the dataset.
-        classes: the different classes in a batch.
-        rows: the rows of each of them.
+        classes: the number of distinct classes in a batch.
+        rows: the number of rows from each of those classes.
         drop_last: on several ranks, drop the batches of a short last step instead of padding it.
     """
 
@@ -218,7 +218,7 @@ class PerClassBatchSampler(ArrayBatchSampler):
         counts = counts[counts > 0]
         self._require_classes(len(counts))
         grid = self._grid(self._chunk_counts(counts, key), key).ravel()  # a class for each chunk
-        # The n-th chunk of a class takes its next `rows` rows, and starts over when they run out.
+        # A chunk is one class's rows in one batch. A class's chunks cycle through its rows.
         order = np.argsort(grid, kind="stable")
         nth = np.empty_like(grid)
         nth[order] = np.arange(len(grid)) - np.searchsorted(grid[order], grid[order])
@@ -227,7 +227,7 @@ class PerClassBatchSampler(ArrayBatchSampler):
         return Ragged.from_flat(rows.ravel(), np.full(len(self), self.batch_size))
 
     def _chunk_counts(self, counts: Indices, key: int) -> Indices:
-        """How many batches each class appears in: enough for its rows, and in all just enough."""
+        """How many batches each class appears in, adjusted so that all batches are exactly full."""
         steps = len(self)
         chunks = np.minimum(-(-counts // self.rows), steps)
         order = permutation(len(chunks), derive(key, "fill"))[:]
@@ -238,11 +238,11 @@ class PerClassBatchSampler(ArrayBatchSampler):
         return chunks
 
     def _grid(self, chunks: Indices, key: int) -> Indices:
-        """[steps, classes], with no class twice in a row of the grid."""
+        """The classes of each batch, as [steps, classes], with no class twice in a batch."""
         steps, order = len(self), permutation(len(chunks), derive(key, "classes"))[:]
-        # Filled column by column, a class with at most `steps` chunks cannot meet itself.
+        # Filled column by column, so a class with at most `steps` chunks repeats in no batch.
         grid = order.repeat(chunks[order]).reshape(self.classes, steps).T.copy()
-        for swap in range(_MIXING_ROUNDS * self.classes):  # or it would always meet the same ones
+        for swap in range(_MIXING_ROUNDS * self.classes):  # vary which classes share a batch
             pairs = permutation(steps, derive(key, "pairs", swap))[: steps // 2 * 2]
             (a, b), i = pairs.reshape(2, -1), swap % self.classes
             j = derive(key, "column", swap) % self.classes
@@ -259,16 +259,16 @@ class PerClassBatchSampler(ArrayBatchSampler):
 class GroupedBatchSampler(ArrayBatchSampler):
     """Batches whose rows all belong to one group.
 
-    Each group's draws are cut as they come, and the batches keep about the order of the draws. So
-    a sampler's shares stay as they are, and so does its keeping to a few blocks of shards. If the
-    sampler's rows may vary, an epoch has as many steps as any draws could need, and a few batches
+    Each group's rows are batched in the sampler's order, and the batches roughly keep that order.
+    So a sampler's mixing ratios and its locality in shards are preserved. If the sampler's rows
+    vary between epochs, each epoch has as many steps as the worst case needs, and a few batches
     are halved to make up that number.
 
     Args:
         sampler: draws the rows.
         groups: a number or name for each row of the dataset.
         batch_size: the most rows in a batch.
-        drop_last: keep only full batches, as many as any draws are sure to fill.
+        drop_last: keep only full batches, and only as many as every epoch is sure to fill.
     """
 
     def __init__(
@@ -290,7 +290,7 @@ class GroupedBatchSampler(ArrayBatchSampler):
             counts = np.bincount(_look_up(self._codes, self._draws(0), "groups"))
             return int((counts // size if self.drop_last else -(-counts // size)).sum())
         draws = len(self.sampler) if isinstance(self.sampler, Sized) else len(self._draws(0))
-        # Each group's last batch lacks at most size - 1 rows, and has at most as many.
+        # A group's partial batch has from 1 to size - 1 rows, so it lacks at most size - 1.
         slack = min(int(np.count_nonzero(np.bincount(self._codes))), draws) * (size - 1)
         return max(-((slack - draws) // size), 0) if self.drop_last else (draws + slack) // size
 
@@ -299,12 +299,12 @@ class GroupedBatchSampler(ArrayBatchSampler):
             return Ragged.from_flat(draws, draws)
         codes = _look_up(self._codes, draws, "groups")
         places, counts = np.argsort(codes, kind="stable"), np.bincount(codes)
-        nth = spans(np.zeros_like(counts), counts)  # of each draw, in its group
+        nth = spans(np.zeros_like(counts), counts)  # each draw's position within its group
         bounds = np.r_[np.flatnonzero(nth % self.batch_size == 0), len(draws)]
         if not self.drop_last:
             bounds = _split_largest(bounds, len(self))
         rows, starts, sizes = draws[places], bounds[:-1], np.diff(bounds)
-        # A batch comes when its lowest row is drawn. In a shuffle that is any of its draws, so
+        # A batch is placed where its lowest row number was drawn. In a shuffle that is random, so
         # small groups gather neither at the start of the epoch nor at its end.
         is_lowest = rows == np.minimum.reduceat(rows, starts).repeat(sizes)
         times = np.minimum.reduceat(np.where(is_lowest, places, len(draws)), starts)
@@ -319,7 +319,7 @@ class GroupedBatchSampler(ArrayBatchSampler):
 
 
 def _has_same_rows(sampler: object) -> bool:
-    """Whether it is known to give the same rows in every epoch."""
+    """Whether the sampler is known to give the same rows in every epoch."""
     ours = as_array_sampler(sampler)
     if type(ours) is RandomSampler:
         return not ours.replacement and len(ours) % len(ours.data_source) == 0

@@ -1,4 +1,4 @@
-"""What datamod raises and warns with, and the helpers that word its messages."""
+"""datamod's exceptions and warnings, and helpers that format their messages."""
 
 import difflib
 import numbers
@@ -17,7 +17,7 @@ class ConfigError(ValueError):
 
     @property
     def faults(self) -> list[str]:
-        """The message for each mistake, as all are reported together."""
+        """The message for each mistake. One error reports all the mistakes that were found."""
         return list(self.args)
 
     def __str__(self) -> str:
@@ -51,7 +51,7 @@ class DataWarning(UserWarning):
 
 
 class Faults(list[str]):
-    """Gathers faults, so that the user sees all of them in one run."""
+    """A list of error messages, collected so that the user sees all mistakes in one run."""
 
     @contextmanager
     def collect(self) -> Iterator[None]:

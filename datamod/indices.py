@@ -1,4 +1,4 @@
-"""Row numbers as int64 arrays, and lengths that may be unknown."""
+"""Types and helpers for row numbers: int64 arrays, and compact sets for very large datasets."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
 Floats = NDArray[np.float64]
-_WORD = 256  # rows whose bits are counted together
-_AT_ONCE = 1 << 16  # rows
+_WORD = 256  # rows in a "word" of the bitmap; a running count is kept for each word
+_AT_ONCE = 1 << 16  # rows processed at a time
 
 
 class RowSet:
-    """Ascending row numbers that take a bit each, or nothing if they are a range.
+    """A sorted set of row numbers, stored as a bitmap, or as two bounds if it is a range.
 
-    It is indexed like an array, and NumPy turns it into one where all of it is needed.
+    It is indexed like an array, and `np.asarray` expands it into one.
     """
 
     def __init__(self, start: int, stop: int, bits: NDArray[np.uint8] | None = None) -> None:
@@ -77,7 +77,7 @@ class RowSet:
         return RowSet(self.start, self.stop, bits)
 
     def within(self, edges: Indices) -> "RowSet":
-        """Return the rows inside some runs, which the ascending `edges` start and stop in turn."""
+        """Return the rows inside the ranges given by `edges`: start, stop, start, stop, ..."""
         if self._bits is not None:
             return self.where(lambda start, stop: _is_within(edges, np.arange(start, stop)))
         points = np.union1d(edges, self._edges)
@@ -85,7 +85,7 @@ class RowSet:
         return RowRuns(points[np.diff(is_kept, prepend=False)])
 
     def count_below(self, rows: Indices) -> Indices:
-        """Return how many of the set come before each of `rows`."""
+        """Return, for each of `rows`, how many members of the set are smaller."""
         offsets = rows.clip(self.start, self.stop) - self.start
         if self._bits is None or not len(self):
             return np.minimum(offsets, len(self))
@@ -110,12 +110,12 @@ class RowSet:
 
 
 class RowRuns(RowSet):
-    """Runs of consecutive rows, which take nothing for each row. `edges` start and stop them."""
+    """A run-length encoded `RowSet`. `edges` alternates the starts and stops of the runs."""
 
     def __init__(self, edges: Indices) -> None:
         super().__init__(*(edges[[0, -1]].tolist() if len(edges) else (0, 0)))
         self._edges, self._before = edges, np.r_[0, (edges[1::2] - edges[::2]).cumsum()]
-        self._skipped = edges[::2] - self._before[:-1] - self.start  # rows, before each run
+        self._skipped = edges[::2] - self._before[:-1] - self.start  # non-members before each run
         self._length, self.digest = int(self._before[-1]), rows_digest(edges)
 
     def __getitem__(self, index: Any) -> Any:
@@ -127,7 +127,7 @@ class RowRuns(RowSet):
         return super().where(lambda a, b: keeps(a, b) & _is_within(self._edges, np.arange(a, b)))
 
     def count_below(self, rows: Indices) -> Indices:
-        begun = self._edges[::2].searchsorted(rows)  # runs
+        begun = self._edges[::2].searchsorted(rows)  # how many runs start below each row
         return self._before[begun] - (np.r_[0, self._edges[1::2]][begun] - rows).clip(0)
 
     def _offsets(self, places: Any) -> Any:
@@ -144,7 +144,7 @@ def rows_as_given(rows: Any) -> Any:
 
 
 def rows_where(rows: Any, keeps: Callable[[int, int], NDArray[np.bool_]]) -> Any:
-    """Those of the ascending rows for which `keeps(start, stop)` is true, as in `RowSet.where`."""
+    """The ascending `rows` that pass the mask `keeps(start, stop)`, as in `RowSet.where`."""
     if isinstance(rows, RowSet):
         return rows.where(keeps)
     return rows[keeps(0, int(rows.max()) + 1)[rows]] if len(rows) else rows
@@ -164,7 +164,7 @@ def count_below(rows: Indices | RowSet, bounds: Indices) -> Indices:
 
 def as_indices(keys: object) -> Indices | None:
     """`keys` as a flat int64 array, or None if they are anything but integers."""
-    if isinstance(keys, RowSet):  # it is never made one unasked
+    if isinstance(keys, RowSet):  # a RowSet is never expanded implicitly
         return None
     if isinstance(keys, range):
         return np.arange(keys.start, keys.stop, keys.step)
@@ -178,7 +178,7 @@ def as_indices(keys: object) -> Indices | None:
 
 
 def end_to_end(sizes: Mapping[str, int]) -> dict[str, range]:
-    """The rows of each of several datasets, once they are joined."""
+    """Each dataset's range of rows after the datasets are concatenated."""
     ends = accumulate(sizes.values())
     return {name: range(end - size, end) for (name, size), end in zip(sizes.items(), ends)}
 
@@ -191,6 +191,6 @@ def length_of(sized: Any) -> int | None:
 
 
 def spread(total: int, count: int) -> list[int]:
-    """Up to `count` numbers below `total`, evenly apart, with the first and the last."""
+    """Up to `count` evenly spaced integers from 0 to `total - 1`."""
     count = min(count, total)
     return [place * (total - 1) // max(count - 1, 1) for place in range(count)]

@@ -125,7 +125,7 @@ class CNN(nn.Module):
 
 
 class _AveragePool(nn.Module):
-    """AdaptiveAvgPool2d as two matrix products, since Apple's MPS refuses it at most sizes."""
+    """AdaptiveAvgPool2d as two matrix products, because Apple's MPS rejects it at most sizes."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -136,7 +136,7 @@ class _AveragePool(nn.Module):
         return rows @ features @ columns.T
 
     def _weights(self, length: int, like: torch.Tensor) -> torch.Tensor:
-        """[size, length]: each cell is the mean of the places that it overlaps."""
+        """Weights [size, length] that average the input positions under each output cell."""
         cells = torch.arange(self.size, device=like.device)[:, None] * length
         places = torch.arange(length, device=like.device) * self.size
         overlaps = ((places < cells + length) & (cells < places + self.size)).to(like.dtype)
@@ -146,7 +146,7 @@ class _AveragePool(nn.Module):
 class AudioCNN(nn.Module):
     """A convolution over spectrograms of audio [batch, channels, time], and one hidden layer.
 
-    It pools the peaks over time. Silence has no peak, so zeros at the end change nothing.
+    It max-pools over time. Silence gives no activation, so zero padding at the end changes nothing.
 
     Args:
         out_features: the number of outputs.
@@ -207,7 +207,7 @@ class UNet(nn.Module):
 
 
 def _stage(before: int, after: int, stride: int) -> nn.Module:
-    # Not BatchNorm, with which a result would depend on the batch's size and on the ranks.
+    # GroupNorm, because BatchNorm's results would depend on the batch size and the number of ranks.
     return nn.Sequential(
         *(nn.Conv2d(before, after, 3, stride, padding=1), nn.GroupNorm(1, after), nn.ReLU()),
         *(nn.Conv2d(after, after, 3, padding=1), nn.GroupNorm(1, after), nn.ReLU()),
@@ -273,7 +273,7 @@ def _head(width: int, hidden: int, dropout: float, out_features: int) -> Any:
 
 
 def _embedding(count: int, width: int) -> nn.Embedding:
-    # Small at first, so that a code which training never sees says next to nothing.
+    # Small initial weights, so that an id that training never sees has almost no effect.
     return nn.Embedding.from_pretrained(torch.randn(count, width) * 0.02, freeze=False)
 
 

@@ -1,4 +1,4 @@
-"""Taking samples apart into fields, and putting a batch together in the same containers."""
+"""Helpers that traverse and rebuild nested samples and batches: dicts, tuples and dataclasses."""
 
 import copy
 import dataclasses
@@ -35,7 +35,7 @@ def part_of(container: Sample, key: Key) -> Sample:
 
 
 def rebuild(like: Sample, keys: Sequence[Key], parts: list[Sample]) -> Sample:
-    """A container like `like` that holds `parts`; a plain one if its type cannot be rebuilt."""
+    """A container of `like`'s type holding `parts`; a dict or list if that cannot be built."""
     kind = type(like)
     if kind is tuple or kind is list:
         return kind(parts)
@@ -64,7 +64,7 @@ def rebuild(like: Sample, keys: Sequence[Key], parts: list[Sample]) -> Sample:
 
 
 def map_leaves(batch: Batch, method: str, change: Callable[[Batch], Batch]) -> Batch:
-    """`batch` in the same containers, with `change` applied to whatever has `method`."""
+    """`batch` with its structure kept, and `change` applied to each value that has `method`."""
     if callable(getattr(batch, method, None)):
         return change(batch)
     if (keys := keys_of(batch)) is None:
@@ -90,7 +90,7 @@ def name(path: Path) -> str:
 
 
 def blame(error: E, values: Sequence[Sample], trait: Callable[[Sample], object]) -> E:
-    """Record which two samples differ in `trait`, for the loader to name by their indices."""
+    """Return `error`, marked with two samples that differ in `trait`, for the loader to name."""
     if (other := odd_one(values, trait)) is not None:
         error.batch_positions = (0, other)  # type: ignore[attr-defined]
     return error

@@ -2,7 +2,7 @@
 
 In a loader with a `seed`, a sampler's epoch is a pure function of that seed and the epoch, so
 ranks agree on it and a resume can seek in it. Anywhere else, torch's loader included, it draws
-from its `generator` or the global one and gives the same indices as its torch namesake.
+from its `generator` or the global one, and gives the same indices as torch's class of that name.
 """
 
 import inspect
@@ -52,20 +52,20 @@ class ArraySampler(data.Sampler[int]):
         """Return the epoch's `len(self)` row numbers, as an integer array or an `Order`.
 
         Args:
-            key: stands for the seed and the epoch. All randomness must come from it, as in
+            key: a seed for this epoch. All randomness must come from it, as in
                 `np.random.default_rng(key)`: each rank, and a resumed run, computes the order anew.
         """
         raise NotImplementedError(_lacks(self, "order(key)", "the row numbers of an epoch"))
 
     def describe(self) -> str:
-        """Return all but the key that decides the order. A resume is refused if it has changed."""
+        """Return a text of the settings that decide the order. A resume fails if it changes."""
         raise NotImplementedError(_lacks(self, "describe()", "a text that names its settings"))
 
     # What follows is for the loader.
 
     def __init_subclass__(cls, **keywords: object) -> None:
         super().__init_subclass__(**keywords)
-        if _own_order(cls) and "unseeded_blocks" not in vars(cls):  # torch's draws would skip it
+        if _own_order(cls) and "unseeded_blocks" not in vars(cls):  # or `order` would be ignored
             cls.unseeded_blocks = ArraySampler.unseeded_blocks  # type: ignore[method-assign]
 
     def __iter__(self) -> Iterator[int]:
@@ -73,7 +73,7 @@ class ArraySampler(data.Sampler[int]):
             yield from block.tolist()
 
     def unseeded_blocks(self) -> Iterator[Indices]:
-        """An epoch drawn from torch's generator, in the amounts and at the times torch draws."""
+        """Yield an epoch's indices in chunks, consuming the generator as torch's sampler does."""
         yield from self.checked_order(draw_seed(self.generator)).blocks()
 
     def checked_order(self, key: int) -> Order:
@@ -96,7 +96,7 @@ class ArraySampler(data.Sampler[int]):
 
 
 def _own_order(cls: Any) -> Any:
-    """The `order(key)` that this very class defines, if any. It may use the name for other ends."""
+    """The `order(key)` method that `cls` itself defines, or None. Other `order`s are ignored."""
     method = cls.order if "order" in vars(cls) else None
     if callable(method) and list(inspect.signature(method).parameters) != ["self"]:
         return vars(cls)["order"]
@@ -175,7 +175,7 @@ class RandomSampler(ArraySampler, data.RandomSampler):
         count, draws = len(self.data_source), len(self)
         generator = self.generator or torch.Generator().manual_seed(draw_seed())
         if self.replacement:
-            # Others may draw from a given generator meanwhile, so there torch's pace matters.
+            # Other code may share a given generator, so draw 32 at a time, as torch does.
             pace = 32 if self.generator else permutations.BLOCK
             for first in range(0, draws, pace):
                 size = (min(pace, draws - first),)
@@ -183,7 +183,7 @@ class RandomSampler(ArraySampler, data.RandomSampler):
             return
         for lap in range(draws // count + 1):
             wanted = min(count, draws - lap * count)
-            if wanted or self.generator:  # torch spends one shuffle more, even if it uses none
+            if wanted or self.generator:  # torch draws a last permutation even if it is unused
                 shuffle = torch.randperm(count, generator=generator, device=generator.device)
                 yield from Order.of(shuffle[:wanted].cpu().numpy()).blocks()
 
@@ -272,7 +272,7 @@ class WeightedRandomSampler(ArraySampler, data.WeightedRandomSampler):
 
     def unseeded_blocks(self) -> Iterator[Indices]:
         weights = self._checked_weights()
-        if self.replacement and len(self) > 1:  # torch makes a single draw by a race too
+        if self.replacement and len(self) > 1:  # torch draws one sample as if without replacement
             chances = torch.empty(len(self), dtype=torch.float64).uniform_(generator=self.generator)
             order = permutations.weighted_draws(weights, len(self), chances.cpu().numpy().take)
         else:
@@ -324,7 +324,7 @@ class MixtureSampler(ArraySampler):
         return self.num_samples
 
     def order(self, key: int) -> Order:
-        # Rounding from a random offset gives even a tiny share its due over the epochs.
+        # Stochastic rounding gives even a tiny share its expected count over many epochs.
         ends = np.cumsum(self.weights / self.weights.max())
         offset = permutations.uniform(derive(key, "rounding"), np.arange(1))
         bounds = np.r_[0, np.floor(ends / ends[-1] * len(self) + offset)].astype(np.int64)
@@ -364,7 +364,7 @@ class BatchSampler(data.BatchSampler):
         self.drop_last = require_flag("drop_last", drop_last)
 
     def __iter__(self) -> Iterator[list[Any]]:
-        draws = chain(self.sampler)  # hides it from islice's iter(), at which some start over
+        draws = chain(self.sampler)  # islice calls iter(), which would restart some samplers
         while batch := list(islice(draws, self.batch_size)):
             if len(batch) == self.batch_size or not self.drop_last:
                 yield batch
@@ -399,7 +399,7 @@ def check_weights(weights: ArrayLike | torch.Tensor, name: str = "weights") -> F
 
 
 def as_array_sampler(sampler: object, seeded: bool = True) -> ArraySampler | None:
-    """`sampler` if it is ours, our twin if it is torch's, and None if its iteration is custom."""
+    """`sampler` as an `ArraySampler`, converting torch's samplers; None for a custom iteration."""
     if isinstance(sampler, ArraySampler):
         return sampler if type(sampler).__iter__ is ArraySampler.__iter__ else None
     if type(sampler) is data.SequentialSampler:
@@ -408,7 +408,7 @@ def as_array_sampler(sampler: object, seeded: bool = True) -> ArraySampler | Non
         return RandomSampler(
             sampler.data_source, sampler.replacement, given_num_samples(sampler), sampler.generator
         )
-    # Without a seed these two keep their quirks: tensor keys, and drawing zero weights.
+    # Without a seed these two stay torch's, with their quirks: tensor keys, drawing zero weights.
     if seeded and type(sampler) is data.SubsetRandomSampler:
         return SubsetRandomSampler(sampler.indices)
     if seeded and type(sampler) is data.WeightedRandomSampler:

@@ -1,4 +1,4 @@
-"""`datamod.load`: using a finished run on records in memory."""
+"""`datamod.load`: inference with a trained run's model on records in memory."""
 
 import json
 import os
@@ -45,9 +45,9 @@ class LoadedRun:
     images or arrays. Give one, or a list. The path of a table or a folder stands for all its rows.
 
     Attributes:
-        model: the LightningModule, in evaluation mode. Its outputs are logits, or quantities in
+        model: the LightningModule, in evaluation mode. It outputs logits, or regression values in
             the label's own unit.
-        info: the shapes and classes that it was built for.
+        info: the shapes and classes that the model was built for.
         config: the run's config.yaml.
     """
 
@@ -143,7 +143,7 @@ def _listed(records: Sample, info: Info) -> list[Sample]:
 
 
 def _is_stack(array: np.ndarray | torch.Tensor, info: Info) -> bool:
-    """Returns whether the first axis counts records. Up to four planes are one image's channels."""
+    """Returns whether the first axis counts records. Up to 4 planes count as one image."""
     if getattr(array.dtype, "kind", "") in ("O", "U"):
         return True
     if info.kind in ("image", "segmentation", "detection"):

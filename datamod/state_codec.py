@@ -1,4 +1,4 @@
-"""Plain data for saved state: JSON-able, and loadable with `torch.load(weights_only=True)`."""
+"""Encodes saved state as plain data, which JSON and `torch.load(weights_only=True)` accept."""
 
 import base64
 import hashlib
@@ -11,11 +11,11 @@ import torch
 
 from datamod.errors import StateError
 
-_TAG = "__datamod__"
+_TAG = "__datamod__"  # the key that marks an encoded value, and names its original type
 
 
 class Stateful(Protocol):
-    """A user's sampler or dataset that saves its own place."""
+    """A user's sampler or dataset that saves and restores its own position."""
 
     def state_dict(self) -> object: ...
 
@@ -52,7 +52,7 @@ def encode(value: object) -> object:
 
 
 def decode(value: object) -> Any:
-    """Return the value from which `encode` made this."""
+    """Return the original value, given the result of `encode`."""
     if isinstance(value, list):
         return [decode(item) for item in value]
     if not isinstance(value, dict):
@@ -75,7 +75,7 @@ _DECODERS: dict[str, Callable[..., object]] = {
 def is_stateful(owner: Any) -> TypeGuard[Stateful]:
     """Whether `owner` has `load_state_dict`, and a `state_dict` that needs no arguments."""
     if getattr(type(owner), "state_dict", None) is torch.nn.Module.state_dict:
-        return False  # those are weights, not a place
+        return False  # a Module's state_dict holds weights, not a position in the data
     try:
         inspect.signature(owner.state_dict).bind()
     except (AttributeError, TypeError, ValueError):
@@ -84,7 +84,7 @@ def is_stateful(owner: Any) -> TypeGuard[Stateful]:
 
 
 def snapshot(owner: Stateful) -> object:
-    """`owner.state_dict()` as plain data, or None if there is none, so that a resume replays."""
+    """`owner.state_dict()` as plain data. None if that fails; a resume then replays the epoch."""
     try:
         return encode(owner.state_dict())
     except Exception:
@@ -92,7 +92,7 @@ def snapshot(owner: Stateful) -> object:
 
 
 def require_version(state: object, newest: int, what: str) -> None:
-    """Raise StateError unless `state` is ours, with a version up to `newest`."""
+    """Raise StateError unless `state` is a mapping with a version of at most `newest`."""
     version = state.get("version") if isinstance(state, Mapping) else None
     if not isinstance(version, int):
         raise StateError(f"This is not datamod {what} state: pass what state_dict() returned.")

@@ -22,7 +22,7 @@ class Description(NamedTuple):
 
 
 def class_description(options: type[Options]) -> str:
-    """The class's docstring on one line, or nothing if it has only the one that dataclass made."""
+    """The class's docstring on one line, or "" if `dataclass` generated the docstring."""
     text = " ".join((options.__doc__ or "").split())
     return "" if text.startswith(f"{options.__name__}(") else text
 
@@ -52,7 +52,7 @@ def as_override(key: str, value: object) -> str:
 
 @functools.cache
 def _attribute_docstrings(owner: type) -> dict[str, str]:
-    """Python does not keep these strings, so they are read from the source."""
+    """The string below each attribute, parsed from the source because Python discards it."""
     try:
         (definition,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
     except (OSError, TypeError, SyntaxError):  # as for a class that was made at run time

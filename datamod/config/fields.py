@@ -1,4 +1,4 @@
-"""The kinds in `dataset.fields`, and reading and checking a declaration, for readers and rules."""
+"""Parses and checks `dataset.fields`, where users declare each field of a sample and its kind."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from datamod.errors import Faults, conflict, show, suggest
 
 Declaration = dict[str, FieldOptions]  # by the fields' names
 
-# Each kind's keys.
+# The options class of each kind of field.
 KINDS: dict[str, type[FieldOptions]] = {
     "image": images.ImageKeys,
     "mask": scenes.MaskKeys,
@@ -43,7 +43,7 @@ _CLASSES = {
 
 
 def field_class(options: FieldOptions) -> Any:
-    """The `Field` class for these keys. It is imported only now, so that checks stay quick."""
+    """The `Field` class for these options, imported lazily so that config checks stay fast."""
     if getattr(options, "processor", None) is not None:
         return resolve_name("datamod.datasets.fields.chat.images.field:ImageChatField")
     has_tags = getattr(options, "tags", None) is not None
@@ -104,7 +104,7 @@ def field_faults(option: Options) -> Faults:
 
 
 def _idle_keys(name: str, keys: Mapping[str, object]) -> Iterator[str]:
-    """The faults of keys that have no effect. A checkpoint's fields are not checked for these."""
+    """Error messages for keys that have no effect. Fields from a checkpoint skip this check."""
     key = f"dataset.fields.{name}"
     if keys.get("stretch") and keys.get("size") == "own":
         yield f"{key}.stretch has no effect with size=own.\nRemove one of them."

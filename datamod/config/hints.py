@@ -1,4 +1,4 @@
-"""The messages for an unknown option, an unknown key and a wrong value, each with its way out."""
+"""Error messages, with suggested fixes, for unknown options, unknown keys and wrong values."""
 
 import difflib
 import json
@@ -11,7 +11,7 @@ from datamod.config.urls import shown
 from datamod.config.value_types import Annotation, expected
 from datamod.errors import suggest
 
-# Keys that users bring from other libraries, and where the setting is here.
+# Keys that users know from other libraries, each with a hint at datamod's equivalent.
 _ELSEWHERE = {
     **dict.fromkeys(("epochs", "n_epochs", "num_epochs"), "Did you mean trainer.max_epochs?"),
     **dict.fromkeys(
@@ -30,7 +30,7 @@ _ELSEWHERE = {
     "split._target_": "Give your own rows with split=given.",
     "transform._target_": "Put it under transform.train, transform.eval or both.",
 }
-# The option that reads a file which was given in place of an option.
+# The dataset option to suggest, by suffix, when a user writes dataset=FILE.
 _READERS = {
     "table": (".csv", ".tsv", ".parquet", ".arrow", ".jsonl"),
     "text": (".txt",),
@@ -39,7 +39,7 @@ _READERS = {
 
 
 def unknown_option(key: str, name: object, options: Iterable[str]) -> str:
-    """`key` is the group's place in the config, and `options` are the names that it has."""
+    """The message for an unknown option `name` of the group at `key`, which has `options`."""
     way_out = suggest(name, options, f"{key}=")
     for reader, suffixes in _READERS.items():
         if key == "dataset" and str(name).lower().endswith(suffixes):
@@ -69,7 +69,7 @@ def where_it_belongs(key: str, name: str, field: str, known: list[str]) -> str:
         return f"{key}={name} does not have it. Use {' or '.join(owners)}."
     if not key:
         known = [*known, *registry.GROUPS]
-    is_in_field = key.startswith("dataset.fields.")  # whose keys no other group stands in for
+    is_in_field = key.startswith("dataset.fields.")  # no other group is suggested for these
     if not is_in_field and not difflib.get_close_matches(field, known, cutoff=0.75):
         for other in reversed(registry.DATA_GROUPS):
             if any(field in keys_of(kind) for kind in registry.options_of(other).values()):
@@ -78,7 +78,7 @@ def where_it_belongs(key: str, name: str, field: str, known: list[str]) -> str:
             return f"Did you mean trainer.{field}?"
         if field in keys_of(RootOptions):
             return f"Did you mean {field}?"
-        # DataModule takes any keyword that it does not know for one of the loader's.
+        # DataModule treats unknown keywords as loader keys, so this may be a misspelt group.
         if key == "loader" and difflib.get_close_matches(field, registry.DATA_GROUPS, cutoff=0.75):
             return suggest(field, registry.DATA_GROUPS, "the group ")
     return suggest(field, known, prefix) if known else f"{key}={name} has no keys."

@@ -17,7 +17,7 @@ class FieldInfo:
     Attributes:
         kind: Such as "image", "tokens", "table" or "label".
         role: "input", "target" or "other".
-        shape: Of one training sample; None if it has parts, as a table's features do.
+        shape: Its shape in one training sample; None if it has subfields, like a table's features.
         vocab_size: The number of token ids.
         pad_id: What the field is padded with.
         categories: The number of codes in each categorical column.
@@ -44,16 +44,16 @@ class Info:
         sizes: The rows in train, val and test; None for a stream of unknown length.
         shapes: Each field's shape in one training sample, with None for an axis that varies.
         input: The field that the model gets.
-        label: The field that it learns.
-        classes: The classes' names, or else their labels; None for quantities.
-        labels: What each class is in the samples.
+        label: The field that the model learns to predict.
+        classes: The classes' names, or else their labels; None for regression.
+        labels: The value that stands for each class in the samples.
         kind: Such as "image", "segmentation", "audio", "text" or "table".
         categories: The number of codes in each categorical column.
         vocab_size: The number of token ids in the first input.
-        pad_id: What its texts are padded with.
-        ignore_index: What a mask holds where a pixel has no class.
+        pad_id: The token id that pads the first input.
+        ignore_index: The mask value of pixels that have no class.
         multilabel: Whether the label has a 0 or 1 for each of `classes`.
-        targets: The names of the label's quantities, if it has several.
+        targets: The names of the regression targets, if there are several.
         fields: Each field by its name, for a model with several inputs.
     """
 
@@ -67,7 +67,7 @@ class Info:
     categories: tuple[int, ...] = ()
     vocab_size: int | None = None
     pad_id: int | None = None
-    version: int = field(default=1, repr=False)  # checkpoints may hold it, under this module's name
+    version: int = field(default=1, repr=False)  # checkpoints may pickle this class by path
     ignore_index: int | None = None
     multilabel: bool = False
     targets: list[str] | None = None
@@ -81,7 +81,7 @@ class Info:
 
     @property
     def num_classes(self) -> int | None:
-        """The number of classes; None for quantities."""
+        """The number of classes; None for regression."""
         return None if self.classes is None else len(self.classes)
 
     @property
@@ -105,4 +105,4 @@ class Info:
             )
 
 
-torch.serialization.add_safe_globals([Info, FieldInfo])  # models' hyperparameters hold them
+torch.serialization.add_safe_globals([Info, FieldInfo])  # saved hyperparameters hold these

@@ -1,4 +1,4 @@
-"""The settings of a mixture's parts, and what must hold between them and the sampler."""
+"""Reads the settings of each dataset ("part") of a mixture, and checks them against the sampler."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ _IN_PART = "In dataset.parts."
 
 
 def in_part(name: str, message: str) -> str:
-    """The message with the part's name, as it speaks of `dataset` and `split` as if alone."""
+    """The message prefixed with the part's name, which its `dataset` and `split` keys lack."""
     return message if message.startswith(_IN_PART) else f"{_IN_PART}{name}: {message}"
 
 
@@ -37,7 +37,7 @@ def drawing_sampler(settings: Settings) -> tuple[str, Any]:
 def read_parts(
     settings: Settings, faults: Faults, check: Callable[[Settings, Faults], None]
 ) -> dict[str, Settings]:
-    """Each part's settings, as a run of its own would have them. `check` adds their faults."""
+    """Each part's settings, as if it were a run of its own. `check` adds a part's errors."""
     option, parts = settings.dataset, {}
     taken: set[str] = set()  # the mixture's keys that some part takes
     shared = {k: v for k, v in given_keys(option).items() if k not in _NOT_SHARED and v is not None}
@@ -66,7 +66,7 @@ def read_parts(
 def _read_part(
     settings: Settings, given: object, shared: dict[str, object], faults: Faults
 ) -> Settings:
-    """One part's settings: its own keys, the mixture's `shared` ones, and the run's groups."""
+    """One part's settings, from its own keys, the mixture's `shared` keys and the run's groups."""
     own: dict[str, Any] = {}
     if isinstance(given, Mapping) and "_target_" not in given:
         given = dict(given)
@@ -86,7 +86,7 @@ def _read_part(
 
 
 def _left_open(option: Options, given: object) -> set[str]:
-    """The keys that the part takes from the mixture."""
+    """The keys that the part does not set itself, and so may inherit from the mixture."""
     typed = given if isinstance(given, Mapping) and "_target_" not in given else ()
     return set(keys_of(type(option))) - set(typed)
 

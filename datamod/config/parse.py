@@ -31,7 +31,7 @@ _INFERRED_LAST = ("shards", "audio_folder", "series", "blocks", "hash")
 class Settings:
     """The checked settings of the data: each group's option, as an instance of its schema class.
 
-    The classes of five groups depend on the choice, and may be a user's own.
+    The fields typed `Any` have the class of the chosen option, which a user may have registered.
     """
 
     seed: int
@@ -66,7 +66,7 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, DictConfig | ListConfig):
         with resolving():
             return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
-    if type(value) is dict and len(value) < 1000:  # a larger one is data, and not worth a walk
+    if type(value) is dict and len(value) < 1000:  # a larger dict is data, not worth traversing
         return {key: to_plain(item) for key, item in value.items()}
     return value
 
@@ -98,7 +98,7 @@ def read_settings(given: Mapping[str, object], faults: Faults) -> Settings:
 
 
 def with_time_column(split: Options, dataset: Options) -> Options:
-    """The split, with the dataset's own time as the `by` that split=time was not given."""
+    """The split's options. For split=time, an unset `by` becomes the dataset's time column."""
     if isinstance(split, TimeOptions) and split.by is None and isinstance(dataset, DatasetOptions):
         split = copy.copy(split)
         split.by = dataset.time_column()
@@ -147,7 +147,7 @@ def _as_keys(group: str, key: str, value: object, faults: Faults) -> dict[str, o
     if isinstance(value, Mapping):
         if str(value.get("name")) in options.keys() - registry.built_in_options(group).keys():
             return dict(value)  # a registered option's keys are its own, even one named train
-        # A name that is no option is one of the target's arguments.
+        # A `name` that is not an option's name is an argument of the `_target_`.
         if "_target_" in value and "custom" in options and str(value.get("name")) not in options:
             return {"name": "custom", "source": value}
         if group == "dataset" and "parts" in value:
@@ -178,13 +178,13 @@ def _as_keys(group: str, key: str, value: object, faults: Faults) -> dict[str, o
 
 
 def infer_option(group: str, key: str, keys: Collection[str], faults: Faults) -> str:
-    """The option that a mapping without a name means. Installing a package cannot change it."""
+    """The option inferred from a nameless mapping's keys. Plugins' options are never inferred."""
     options = registry.built_in_options(group)
     default = next(iter(options))
     fitting = [name for name, kind in options.items() if set(keys) <= set(keys_of(kind))]
     fitting = [name for name in fitting if name not in _INFERRED_LAST] or fitting
     if default in fitting or not fitting:
-        # The one that has most of the keys; of equals, the first.
+        # The option that has most of the keys; the first one in a tie.
         return max(options, key=lambda name: len(set(keys) & set(keys_of(options[name]))))
     if len(fitting) > 1 and not all(issubclass(options[n], options[fitting[0]]) for n in fitting):
         faults.append(
@@ -220,9 +220,9 @@ def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
 def fill(
     kind: type[_Option], key: str, given: Mapping[str, object], faults: Faults, name: str = ""
 ) -> _Option:
-    """An instance of `kind` with the given keys. An unknown or wrong one adds a fault instead.
+    """An instance of `kind` with the given keys. Unknown keys and wrong values go to `faults`.
 
-    `key` is its place in the config and `name` the option's, both for messages.
+    `key` is the instance's place in the config, and `name` is the option's name, for messages.
     """
     kinds = types_of(kind)
     prefix = f"{key}." if key else ""

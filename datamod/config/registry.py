@@ -1,4 +1,4 @@
-"""The options of each group: their keys, and what builds them. It must not import torch."""
+"""The registry of each config group's options and their builders. It must not import torch."""
 
 import dataclasses
 import functools
@@ -45,7 +45,7 @@ class Registration(NamedTuple):
     options: type[Options]
     builder: str | Callable[..., object] = ""  # "module:name", which is imported when it is needed
     preset: Mapping[str, object] = {}  # defaults that differ from those of `options`
-    description: str = ""  # if it is not the docstring of `options`
+    description: str = ""  # by default, the docstring of `options`
 
 
 def _reader(options: type[Options], path: str) -> Registration:
@@ -53,7 +53,7 @@ def _reader(options: type[Options], path: str) -> Registration:
 
 
 def _stage(module: str, **options: type[Options]) -> dict[str, Registration]:
-    """Options that the functions of their names build, in that module of the pipeline."""
+    """Registers each option NAME with the builder `build_NAME` of `datamod.pipeline.<module>`."""
     prefix = f"datamod.pipeline.{module}:build_"
     return {name: Registration(kind, prefix + name) for name, kind in options.items()}
 
@@ -208,7 +208,7 @@ def register(
         name: the option's name, of letters, digits and underscores.
         options: a dataclass of its keys, each with a type and a default. `--help` shows its
             docstring, and for each key the string on the line below it.
-        builder: what builds it from an instance of `options`: for a dataset, its `DatasetReader`.
+        builder: a callable that takes an instance of `options`; for a dataset, a `DatasetReader`.
             Given as "module:name", it is not imported for the checks, which keeps them quick.
     """
     if group not in _BASES:
@@ -227,7 +227,7 @@ def register(
 
 
 def built_in_options(group: str) -> dict[str, type[Options]]:
-    """The group's own options by name, the default first."""
+    """The group's built-in options by name, the default first."""
     return {name: each.options for name, each in _BUILT_IN[group].items()}
 
 

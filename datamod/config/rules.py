@@ -1,6 +1,6 @@
 """The checks of a config that need no data, for the pipeline and the commands.
 
-All faults are gathered, and raised together.
+All error messages ("faults") are collected, and raised together in one ConfigError.
 """
 
 import difflib
@@ -63,7 +63,7 @@ def check_data_config(
 
 
 def misspelt_groups(config: Mapping[str, object]) -> Faults:
-    """The faults of root keys that are near misses of our groups. Others may be the user's own."""
+    """Errors for root keys that look like misspelt groups. Other root keys may be the user's."""
     faults, unknown = Faults(), [key for key in config if key not in registry.GROUPS]
     near = [
         k for k in unknown if difflib.get_close_matches(str(k), registry.DATA_GROUPS, cutoff=0.9)
@@ -77,7 +77,7 @@ def check_run_config(
 ) -> None:
     """Check a whole config of train.py, in which every key must be known.
 
-    Without `imports`, the arguments of the loss, the optimizer and the scheduler are left out.
+    If `imports` is False, the arguments of the loss, optimizer and scheduler are not checked.
     """
     require_no_secrets(config)
     faults = Faults() if faults is None else faults
@@ -109,7 +109,7 @@ def check_run_config(
 
 
 def _check(settings: Settings, faults: Faults) -> None:
-    """Adds the faults of one dataset's settings: a run's, or those of a mixture's part."""
+    """Adds to `faults` the errors in the settings of one dataset, or of one part of a mixture."""
     if settings.reads_files and settings.dataset.name in registry.built_in_options("dataset"):
         require_no_secrets({"dataset": vars(settings.dataset)})
     require_no_secrets({"split": vars(settings.split)})
@@ -168,7 +168,7 @@ def _order_conflicts(settings: Settings) -> Iterator[str]:
                 "Remove collate, or set a loader.batch_size",
             )
         return
-    # Each key that a batch sampler replaces: what it asks for, and the key and value to use.
+    # For each key that a batch sampler replaces: its value, and the key and value to use instead.
     moves = {
         "loader.batch_size": (loader.batch_size, "batch_size", loader.batch_size),
         "loader.shuffle": (loader.shuffle, "sampler", "random"),

@@ -16,7 +16,7 @@ Spec = Mapping[str, Any]  # a `_target_`, and the arguments to call it with
 
 
 def locate(key: str, path: object) -> Any:
-    """What an import path names; anything else as it is. `key` is its place in the config."""
+    """The object at an import path; a non-string is returned as is. `key` is for error messages."""
     if not isinstance(path, str):
         return path
     try:
@@ -54,12 +54,12 @@ def open_parameters(key: str, spec: Spec) -> dict[str, inspect.Parameter]:
 
 
 def required(key: str, spec: Spec) -> list[str]:
-    """The names of the open parameters that have no default."""
+    """The names of the target's required parameters that the spec does not fill."""
     return [name for name, p in open_parameters(key, spec).items() if p.default is p.empty]
 
 
 def build(key: str, value: object, **arguments: object) -> Any:
-    """The object that a spec describes; anything else as it is. `arguments` reach it untouched."""
+    """Instantiates a spec, passing `arguments` unconverted. Any other value is returned as is."""
     if not is_spec(value):
         return value
     if len(value) == 1 and callable(value["_target_"]):
@@ -84,7 +84,7 @@ def build(key: str, value: object, **arguments: object) -> Any:
 
 
 def build_callable(key: str, value: object) -> Any:
-    """As `build`, but a function that still needs an argument is the callable itself."""
+    """As `build`, but a function that still lacks an argument is returned as a partial."""
     if is_spec(value):
         is_class = inspect.isclass(locate(f"{key}._target_", value["_target_"]))
         if not is_class and required(key, value):
@@ -102,7 +102,7 @@ def argument_faults(
     arguments: Mapping[str, object],
     checks_types: bool = True,
 ) -> Iterator[str]:
-    """The arguments that the target does not take, or takes as another plain type."""
+    """Error messages for arguments that the target does not take, or that have the wrong type."""
     try:
         parameters = inspect.signature(target).parameters
     except (TypeError, ValueError):

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from datamod.errors import ConfigError, show
 
 _URL = re.compile(r"[A-Za-z][\w+.:-]+://")
-_QUERY = re.compile(r"\?(?=[\w.%-]+=|\$\w)")  # any other question mark is a wildcard
+_QUERY = re.compile(r"\?(?=[\w.%-]+=|\$\w)")  # a query's "?"; any other "?" is a wildcard
 _USER = re.compile(r"(?<=://)(?:[^/@\s:]+:(?!\d+/)[^@\s]*|[^/@\s]+)@")
 _VARIABLE = re.compile(r"\$([A-Za-z_]\w*)")
 _ANY_QUERY = re.compile(r"(://[^\s?]*)\?\S*")
@@ -22,7 +22,7 @@ _SECRET_PARAMETER = re.compile(
     r"|^(pw|pin|otp|sas|code)$",
     re.IGNORECASE,
 )
-_ORDINARY_PARAMETER = re.compile(r"(code|session)=.{0,4}", re.IGNORECASE)  # a country, or a year
+_ORDINARY_PARAMETER = re.compile(r"(code|session)=.{0,4}", re.IGNORECASE)  # too short for a secret
 _NAMES_A_COLUMN = re.compile(r"dataset.*\.(fields|where|train_where)\.")
 _SECRET_KEY = re.compile(
     r"(^|[._])(password|passwd|secret|(api|access|secret)_?key|(access|auth|api|hf|hub)_token)$"
@@ -30,10 +30,10 @@ _SECRET_KEY = re.compile(
     re.IGNORECASE,
 )
 _SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)(_|$)", re.IGNORECASE)
-_SHORTEST_SECRET = 8  # as the value of such a key; `token: cls` is none
+_SHORTEST_SECRET = 8  # shorter values are not secrets, as in `token: cls`
 # $NAME or Hydra's ${...}, and then perhaps the end of a quote or a list on the command line.
 _REFERENCE = re.compile(r"""\$([A-Za-z_]\w*|\{.*\})(['",\]})].*)?""")
-_TYPED_ITEM = re.compile(r"""[{,]\s*(\w+):\s*['"]?([^,{}'"]+)""")  # of a mapping in braces
+_TYPED_ITEM = re.compile(r"""[{,]\s*(\w+):\s*['"]?([^,{}'"]+)""")  # a key and its value in {...}
 _FROM_THE_ENVIRONMENT = (
     "Put them in environment variables. Name those in the URL of a dataset, a split or a "
     "checkpoint, as in 'https://$USER:$PASSWORD@host/a.tar' or 'https://host/a.tar?$SIGNED', and "
@@ -51,7 +51,7 @@ def is_web(url: str) -> bool:
 
 
 def decoded(url: str, name: str) -> str:
-    """A file's own name, from how it is written below `url`. Only the web escapes names."""
+    """A file's name, with percent-escapes decoded if `url` is an http(s) URL."""
     return unquote(name) if is_web(url) else name
 
 
@@ -62,7 +62,7 @@ def split_query(url: str) -> tuple[str, str]:
 
 
 def with_secrets(url: str) -> str:
-    """The URL with the variables in its user, password and query filled in, for a client only."""
+    """The URL with $VARIABLES expanded in its user, password and query. Use it only to connect."""
 
     def value(variable: re.Match[str]) -> str:
         if variable[1] not in os.environ:
@@ -75,7 +75,7 @@ def with_secrets(url: str) -> str:
 
 
 def without_secrets(text: str, url: str = "") -> str:
-    """The text without the secrets of `url`, or any URL's user and query, as for an error."""
+    """The text without the secrets of `url`, and without any URL's user and query, for errors."""
     for name in _VARIABLE.findall(url):
         if secret := os.environ.get(name):
             text = text.replace(secret, f"${name}")
@@ -104,7 +104,7 @@ def publishable(value: Any, key: str = "") -> Any:
 
 
 def require_no_secrets(settings: Mapping[str, object]) -> None:
-    """Refuses a secret at any depth. It comes before other checks, as they quote the values."""
+    """Refuses a secret at any depth. Call it before other checks, whose errors quote values."""
     keys = dict.fromkeys(without_secrets(key) for key in _secret_keys("", settings))
     if keys:
         raise ConfigError(
@@ -114,7 +114,7 @@ def require_no_secrets(settings: Mapping[str, object]) -> None:
 
 
 def require_no_typed_secrets(arguments: Iterable[str]) -> None:
-    """Refuses a secret on a command line. Hydra saves all of it, even an overruled value."""
+    """Refuses a secret on a command line, because Hydra saves all arguments, even overridden."""
     for argument in arguments:
         key, _, value = argument.replace("\\", "").lstrip("+~").partition("=")
         if "://" in key:
@@ -124,7 +124,7 @@ def require_no_typed_secrets(arguments: Iterable[str]) -> None:
 
 
 def _secret_keys(key: str, value: object) -> Iterator[str]:
-    """The keys, from `key` down, whose values spell out a secret."""
+    """The keys at or below `key` whose values contain a literal secret."""
     if isinstance(value, Mapping):
         for name, item in value.items():
             if _has_secret(str(name)):
@@ -143,7 +143,7 @@ def _secret_keys(key: str, value: object) -> Iterator[str]:
 
 
 def _has_secret(text: str) -> bool:
-    """Whether a URL in it spells out a password, a token or a signature."""
+    """Whether a URL in the text contains a literal password, token or signature."""
     if "://" not in text:
         return False
     text = re.sub(r"\$\{[^{}]*\}", "$NAME", text)
@@ -156,7 +156,7 @@ def _has_secret(text: str) -> bool:
     ]
     for found in _USER.finditer(text):
         user, _, password = found[0].removesuffix("@").partition(":")
-        # On the web a lone user may be a token. Elsewhere it names an account or a container.
+        # An http(s) user with no password may be a token. Elsewhere it is an account or container.
         is_on_the_web = text[: found.start()].lower().endswith(("http://", "https://"))
         secrets.append(password or (user if is_on_the_web else ""))
     return any(secret and not _REFERENCE.fullmatch(secret) for secret in secrets)

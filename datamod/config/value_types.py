@@ -95,7 +95,7 @@ def expected(kind: Annotation) -> str:
 
 
 def _class_of(kind: Annotation) -> type:
-    """`tuple` for `tuple[int, int]`."""
+    """The class behind an annotation, such as `tuple` for `tuple[int, int]`."""
     origin: Annotation = typing.get_origin(kind)
     return origin or kind
 

@@ -1,1 +1,1 @@
-"""From checked settings to each split's loader, with no training framework."""
+"""Builds each split's loader from checked settings, without any training framework."""

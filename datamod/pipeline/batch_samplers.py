@@ -1,4 +1,4 @@
-"""The batch_sampler group. Each `build_` function is the builder of the option that it names."""
+"""Builds the batch sampler that the config chooses: `build_X` is for `batch_sampler=X`."""
 
 import warnings
 from collections.abc import Iterable
@@ -61,7 +61,7 @@ def build_token_budget(
     options: TokenBudgetOptions, rows: DrawnRows, training: bool = True
 ) -> BatchSampler:
     lengths = rows.collating.padded_lengths()
-    # Checked among the source's rows, so that the message has the row number that the user knows.
+    # Checked in the dataset's row numbering, so that the error names a row that the user knows.
     in_place = np.zeros_like(lengths)
     in_place[rows.numbers] = lengths[rows.numbers]
     batch_samplers.check_budget(in_place, options.max_tokens)
@@ -100,16 +100,16 @@ def grouped_in_row_order(
     try:
         values = _group_values(options, data, has_gaps=True)[numbers].astype(str)
         runs[1:] = np.cumsum(values[1:] != values[:-1])
-    except ConfigError as error:  # files to predict on may lack the column, as they may the label
+    except ConfigError as error:  # files to predict on may lack the column
         if options.is_by_aspect or isinstance(error, StorageError):
             raise
     return batch_samplers.GroupedBatchSampler(samplers.SequentialSampler(runs), runs, size)
 
 
 def groups_of(options: GroupedOptions, data: SplitData, numbers: Indices) -> Classes:
-    """The group of each of these ascending rows."""
+    """The group of each row in `numbers`, which must be in ascending order."""
     is_own = not len(numbers) or numbers[-1] < data.source.own_size
-    if not (is_own or isinstance(options.by, str | int)):  # given values are the training part's
+    if not (is_own or isinstance(options.by, str | int)):  # a list of values covers only train
         return Classes(np.zeros(len(numbers), np.int64), [None])
     groups = Classes.of(_BY, _group_values(options, data, whole=not is_own))
     return Classes(groups.codes[numbers], groups.values)

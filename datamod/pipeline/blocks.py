@@ -1,4 +1,7 @@
-"""Samplers that read shards block by block, and checks for orders that would fetch too much."""
+"""Samplers and checks that keep a run from fetching the same data of its shards many times.
+
+A block is a range of consecutive rows of a shard, which is fetched and cached as one piece.
+"""
 
 import logging
 from collections.abc import Callable
@@ -27,15 +30,16 @@ from datamod.state_codec import digest
 from datamod.system.ranks import is_first_process
 
 log = logging.getLogger("datamod")
-MOST_FETCHES = 3.0  # times the data, in an epoch
-_FEW_OPEN = 24
+MOST_FETCHES = 3.0  # an epoch may fetch at most this many times the data's size
+_FEW_OPEN = 24  # with fewer blocks open at once, the user is warned of poor shuffling
 
 
 class BlockSampler(samplers.ArraySampler):
     """Shuffles the blocks of shards, and the rows within the few blocks that are open at once.
 
     Block i has the rows from `bounds[i]` to `bounds[i + 1]`. Without `weights`, no row comes twice.
-    `streams` and `fits` are for compressed files, as in `streamed_order`.
+    The order interleaves `mixing.lanes` shuffles, each with `mixing.window` blocks open. For
+    compressed files, `streams` has each block's file, and `fits` says that the cache holds all.
     """
 
     def __init__(
@@ -103,7 +107,7 @@ class LiesInBlocks(Protocol):
 
 
 def placement_of(dataset: object) -> Placement | None:
-    """How the dataset's rows lie in blocks, or None unless it reads shards."""
+    """The layout of the dataset's blocks, or None if the dataset does not read shards."""
     if isinstance(dataset, FarRows) and isinstance(dataset, LiesInBlocks):
         return dataset.placement
     return None
@@ -162,7 +166,7 @@ def refuse_refetching(loader: DataLoader[Batch], choice: str) -> None:
         placement = placement_of(source)
         if plan is None or placement is None or not placement.exceeds_cache:
             continue
-        if not plan.seeks:  # trying it would move its state on
+        if not plan.seeks:  # simulating the order would advance the sampler's state
             log.warning(
                 "The order of %s cannot be foreseen, so blocks are not fetched ahead, and may be "
                 "fetched many times. sampler=blocks avoids both.",

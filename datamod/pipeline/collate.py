@@ -1,4 +1,4 @@
-"""The collate group: building the collate, and the rows' lengths as that will see them."""
+"""Builds the collate function that the config chooses, and measures rows for batch samplers."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
@@ -34,14 +34,14 @@ from datamod.sources.views import split_view
 from datamod.transforms.base import Step
 
 _BY = "batch_sampler.by"
-_BESIDE_TOKENS = (Kind.TOKEN_LABELS, Kind.TOKEN_MASK)  # one collate.value is not for these
+_BESIDE_TOKENS = (Kind.TOKEN_LABELS, Kind.TOKEN_MASK)  # a scalar collate.value skips these
 
 
 class CollateContext:
     """One split's `collate`, and what is known of its samples after `transform`.
 
-    The factory makes one for each split. A collate's builder is given it to look at the samples,
-    and batch samplers take the rows' lengths from it.
+    `Factory` makes one context for each split. The `build_` functions below inspect the samples
+    through it, and batch samplers take the rows' lengths from it.
     """
 
     def __init__(self, settings: Settings, data: SplitData, transform: Step | None) -> None:
@@ -51,12 +51,12 @@ class CollateContext:
         if transform is not None:
             self._transformed = data.source.scanner(split_view(data.dataset, None, transform))
         self._by_length = self._batching.name in ("bucket", "token_budget")
-        self._limit = np.inf  # of a sequence's length, under batch_sampler.truncate
+        self._limit = np.inf  # the longest sequence allowed; set by batch_sampler.truncate
         option = settings.collate
         self._as_tuple = isinstance(option, CollateOptions) and option.as_tuple
         self._is_custom = option.name == "custom"
         self._is_resident = settings.loader.resident
-        self.axes = _axes(getattr(option, "axis", None), data)  # along which lengths are measured
+        self.axes = _axes(getattr(option, "axis", None), data)  # the padded axes
         if self._batching.name == "token_budget" and self._batching.truncate:
             self._limit = self._batching.max_tokens
             if not isinstance(option, AutoCollateOptions | PackOptions):
@@ -73,15 +73,15 @@ class CollateContext:
             )
             raise ConfigError(conflict(clash, "Remove collate"))
         boxes = self.named(Kind.BOXES, Kind.PER_BOX) if option.name == "auto" else []
-        self.listed = [*boxes, *self.named(Kind.RAW)]  # these are neither stacked nor padded
+        self.listed = [*boxes, *self.named(Kind.RAW)]  # these fields stay lists in a batch
         self.collate = builder_of("collate", option.name)(option, self)
         if self.listed and option.name in ("auto", "pad", "pack"):
             self.collate.listed = self.listed
         if data.input.processor and not self._is_custom:
             self._require_whole_images(option.name)
-        if boxes:  # their images may differ in size
+        if boxes:  # images with boxes may differ in size
             self.collate.lists_uneven = {*self._unlisted(self._transformed.sample)} - {*self.ragged}
-        if isinstance(self.collate, collate.Pad):  # it may be the user's own
+        if isinstance(self.collate, collate.Pad):  # a user's own Pad may have other axes
             self.axes = self.collate.axis
 
     def _require_whole_images(self, name: str) -> None:
@@ -121,11 +121,11 @@ class CollateContext:
             for name, spec in self.fields.items()
             if not is_for_all or spec.kind in _BESIDE_TOKENS
         }
-        # 0 is also what a reader declares by saying nothing.
+        # A declared 0 may only be the reader's default, so a value seen in the sample overrides it.
         evident = {
             name: own for name, own in self._evident_pads().items() if not declared.get(name)
         }
-        if not isinstance(value, Mapping | None) and value < 0:  # it was chosen for the labels
+        if not isinstance(value, Mapping | None) and value < 0:  # the user's pad value for labels
             evident = {name: own for name, own in evident.items() if own != IGNORED}
         arguments["axis"] = self.axes
         arguments.setdefault("side", self._data.input_state.get("padding_side", "right"))
@@ -136,7 +136,7 @@ class CollateContext:
         return pad
 
     def _evident_pads(self) -> dict[str, float]:
-        """Pad values that the first sample shows: -100 for labels that hold it, and 0 for masks."""
+        """Pad values inferred from the first sample: -100 for fields with -100, 0 for masks."""
         sample = {} if self._data.is_stream else self._transformed.sample
         masks = {name: 0.0 for name in sample if name.endswith("attention_mask")}
         return masks | {name: IGNORED for name, value in sample.items() if _has_ignored(value)}
@@ -173,11 +173,11 @@ class CollateContext:
         """The loader's arguments `collate_fn` and `batch_transform`, given the batch transform."""
         collates = self.collate if batched or self._is_custom else None
         if (processor := self._data.input.processor) and batched and not self._is_custom:
-            from datamod.datasets.fields.chat.images.batches import WithImages  # it brings Pillow
+            from datamod.datasets.fields.chat.images.batches import WithImages  # imports Pillow
 
             collates = WithImages(self.collate, processor)
         if names := self.tuple_names:
-            # Only with no batch transform are arrays gathered in runs of batches.
+            # Several batches of arrays are gathered at once only if there is no batch transform.
             if transform is None and batched and self._data.has_arrays and not self._is_resident:
                 collates = AsTuple(names, collates)
             else:
@@ -201,7 +201,7 @@ class CollateContext:
         return samples.longest(_BY, names, self.axes)
 
     def padded_lengths(self) -> Indices:
-        """The width that each row alone would give a batch."""
+        """Each row's length after the collate's rounding and truncation."""
         lengths, pads = self.lengths(), self.collate
         if isinstance(pads, collate.Pad):
             lengths = -(-lengths // pads.multiple_of) * pads.multiple_of
@@ -223,9 +223,9 @@ class CollateContext:
 
     @cached_property
     def _given_lengths(self) -> Indices | None:
-        """Lengths that the user or the dataset gives, which spare a scan."""
+        """The lengths that the user or the dataset supplies; None if the samples must be read."""
         if (by := self._by) is None:
-            # Those from before a transform are near enough to sort by, but not for a budget.
+            # Lengths from before a transform are good enough for sorting, but not for a budget.
             will_do = self._transformed is self._stored or self._batching.name == "bucket"
             stated = offered.attribute(self._stored.dataset, "lengths") if will_do else None
         elif isinstance(by, str | int) and str(by) in self._transformed.sequences:
@@ -245,14 +245,14 @@ class CollateContext:
         return self._unlisted(self._transformed.varying(_BY, scans, self.axes))
 
     def _fields_to_pad(self, limit: float) -> list[str] | None:
-        """The fields that vary, and lists within `limit`, which stacking would transpose."""
+        """The fields that vary in length, and lists up to `limit`, which torch would transpose."""
         sample = self._transformed.sample.items()
         lists = [name for name, value in sample if isinstance(value, list) and len(value) <= limit]
         return list(dict.fromkeys([*self._varying, *self._unlisted(lists)])) or None
 
 
 def require_known_padding(options: object) -> None:
-    """Refuses left padding without a mask, for a causal model whose samples have none."""
+    """Refuses left padding without a mask, because a causal model would read it as text."""
     if getattr(options, "side", None) == "left" and not getattr(options, "mask", False):
         raise ConfigError(
             "With collate.side=left, the model would read the padding as text.\n"

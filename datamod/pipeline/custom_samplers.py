@@ -1,4 +1,4 @@
-"""sampler=custom and batch_sampler=custom: confining users' own samplers to the training rows."""
+"""Builds users' own samplers and batch samplers, and keeps them from drawing held-out rows."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -69,9 +69,9 @@ def _for_training(source: Any, rows: SplitRows) -> Any:
 
 
 def _make(source: Any, rows: SplitRows, offers: dict[str, Any]) -> tuple[Any, bool]:
-    """Builds the user's sampler, and says whether it was given only the training rows.
+    """Returns the user's sampler, and whether it was built for the training rows alone.
 
-    `offers` are arguments that it gets if it has parameters of those names.
+    Each of `offers` is passed to the sampler's constructor if that has a parameter of its name.
     """
     key, arguments = f"{rows.key}.source", {}
     if isinstance(source, type) or (callable(source) and not hasattr(source, "__iter__")):
@@ -81,7 +81,7 @@ def _make(source: Any, rows: SplitRows, offers: dict[str, Any]) -> tuple[Any, bo
         needed = [name for name in required(key, source) if name not in arguments]
         arguments |= dict.fromkeys(needed[:1], rows.view)
         spec = _cut_to_rows(key, source, rows) if arguments else source
-        with private_globals(derive(rows.seed, "sampler")):  # it may shuffle as it is built
+        with private_globals(derive(rows.seed, "sampler")):  # its constructor may shuffle
             source = build(key, spec, **arguments)
     if isinstance(source, Iterator) or not hasattr(source, "__iter__"):
         raise ConfigError(
@@ -92,7 +92,7 @@ def _make(source: Any, rows: SplitRows, offers: dict[str, Any]) -> tuple[Any, bo
 
 
 def _cut_to_rows(key: str, spec: Mapping[str, Any], rows: SplitRows) -> dict[str, Any]:
-    """The spec, with each argument that has a value for every row cut to the training rows."""
+    """The `_target_` mapping, with each per-row argument reduced to the training rows."""
     total, numbers = rows.data.own_size, rows.numbers.tolist()
 
     def cut(value: Any) -> Any:

@@ -19,11 +19,11 @@ from datamod.errors import ConfigError, suggest
 from datamod.indices import length_of
 from datamod.pipeline.factory import Factory, aspects_of
 
-# By the input's kind.
+# `Info.kind` for each kind of input field.
 _MODEL_KINDS = {Kind.TOKENS: "text"} | {
     kind: kind for kind in (Kind.IMAGE, Kind.TABLE, Kind.AUDIO, Kind.SERIES)
 }
-# By the target's, which comes first.
+# `Info.kind` for each kind of target field. This takes precedence over the input's kind.
 _TASK_KINDS = {Kind.NEXT_TOKENS: "windows", Kind.MASK: "segmentation", Kind.BOXES: "detection"}
 
 
@@ -34,7 +34,7 @@ def describe_data(factory: Factory) -> Info:
 
 
 def describe_unsplit(factory: Factory) -> Info:
-    """The `Info` of rows that are only predicted on. It spoils the factory's split."""
+    """The `Info` of rows that are only predicted on. This overwrites the factory's split."""
     factory.assign("train", np.arange(factory.data.size))
     return replace(describe_data(factory), sizes=dict.fromkeys(PARTS, 0))
 
@@ -61,7 +61,7 @@ def _described_by_name(factory: Factory) -> Info:
         shapes |= {n: s.shape for n, s in data.fields.items() if s.kind == Kind.IMAGE and s.shape}
     if factory.stages("train").batch:
         shapes |= _shapes_in_a_batch(factory, sample, shapes.keys() - varying)
-    if aspects_of(factory.settings):  # each group has its own height and width
+    if aspects_of(factory.settings):  # each aspect-ratio group has its own height and width
         planar = {n for n, s in data.fields.items() if s.kind in (Kind.IMAGE, Kind.MASK)}
         shapes |= {name: (*shapes[name][:-2], None, None) for name in planar & shapes.keys()}
     sizes = {part: length_of(factory.view(part)) if factory.has(part) else 0 for part in PARTS}

@@ -1,4 +1,4 @@
-"""Building each split's view of the data, and its loader, from checked settings."""
+"""Builds each split's dataset and loader from checked settings, for `DataPipeline`."""
 
 import copy
 from collections.abc import Iterable
@@ -55,7 +55,7 @@ _DECIDED_HERE = (
     "equal_steps",
     "eval_batch_size",
 )
-# With no workers these are dropped, not refused, so that a sweep over num_workers runs.
+# Without workers these keys are ignored, not refused, so that a sweep over num_workers runs.
 _FOR_WORKERS = (
     "prefetch_factor",
     "persistent_workers",
@@ -64,7 +64,7 @@ _FOR_WORKERS = (
     "multiprocessing_context",
     "backend",
 )
-_FOR_TRAINING = ("in_order", "pin_memory_device", "resident")  # not for a scan
+_FOR_TRAINING = ("in_order", "pin_memory_device", "resident")  # left out when samples are scanned
 
 
 Device = torch.device | str | int | None
@@ -85,14 +85,14 @@ class Factory:
         transforms = TransformPlan(settings.transform, settings.reads_files, aspects_of(settings))
         read = read_mixture if settings.parts else read_data
         self.data: SplitData = read(settings, saved, self._opener(transforms, predicts))
-        if self.data.is_stream:  # of a function's result, the rules could not know that
+        if self.data.is_stream:  # the config checks cannot tell that a function returns a stream
             Faults(rules.stream_conflicts(settings)).raise_if_any()
         is_batched, has_one_size = batch_size_of(settings) is not None, self.data.has_one_size
         self._stages = {
             kind: transforms.stages(kind, is_batched, has_one_size, self.data.fields)
             for kind in ("train", "eval")
         }
-        self._predicted: Indices | None = None  # unless it is every row
+        self._predicted: Indices | None = None  # the rows to predict; None means all
         self._views: dict[str, Any] = {}
         self._collatings: dict[tuple[SplitData, bool], CollateContext] = {}
 
@@ -116,7 +116,7 @@ class Factory:
         self._views.clear()
 
     def drawn(self, split: str) -> SplitData:
-        """The data that the split's loader draws from: any packs, except for predictions."""
+        """The data behind the split's loader. Any packing applies to all splits but "predict"."""
         return self.data if split == "predict" else self.data.regrouped
 
     def numbers(self, split: str) -> Indices:
@@ -157,7 +157,7 @@ class Factory:
         device: Device = "auto",
         **more: Any,
     ) -> DataLoader[Batch]:
-        """A new loader. `device` stands for loader.device=auto, and `more` are passed on."""
+        """A new loader. `device` is used if loader.device=auto; `more` goes to `DataLoader`."""
         option = self.settings.loader
         if option.rank is not None and option.world_size is not None:
             rank, world_size = option.rank, option.world_size
@@ -169,7 +169,7 @@ class Factory:
             arguments = self._eval_order(split, self.settings.batch_sampler)
         if world_size is not None and self._shards(world_size):
             arguments |= {"rank": rank or 0, "world_size": world_size}
-            # Transformers' Trainer passes the key too, and gathers rows as if ranks took turns.
+            # Transformers' Trainer passes batch_sampler too, and expects round-robin sharding.
             if "batch_sampler" not in arguments | more and self._reads_stretches(split, world_size):
                 arguments["sampler"] = StretchSampler(len(self.view(split)), world_size)
         is_batched = arguments.get("batch_size", 1) is not None
@@ -185,7 +185,7 @@ class Factory:
         )
 
     def check_first_epoch(self) -> None:
-        """Raises now what the first epoch would: no batch, a row over budget, or refetching."""
+        """Raises the first epoch's errors early: no batch, a row over budget, or refetching."""
         self.require_a_step(loader := self.loader("train"))
         group = "sampler" if self.settings.batch_sampler.name == "none" else "batch_sampler"
         refuse_refetching(loader, f"{group}={getattr(self.settings, group).name}")
@@ -243,7 +243,7 @@ class Factory:
 
     @cached_property
     def _sampler(self) -> Iterable[int]:
-        """The training sampler. `rebatch` keeps it, as a mixture's holds each part's progress."""
+        """The training sampler. `rebatch` keeps it, because a mixture's sampler has state."""
         key, option = drawing_sampler(self.settings)
         shuffle = self.settings.loader.shuffle is not False
         data, view = self.drawn("train"), self.view("train")
@@ -274,7 +274,7 @@ class Factory:
             option.max_tokens = max(option.max_tokens, int(longest))
         arguments = self._eval_order("predict", option)
         self.data.reader.require_every_row()
-        if self.data.fields:  # unlike a user's samples, these have no id that would show a gap
+        if self.data.fields:  # a reader's samples have no id that would reveal a skipped row
             arguments["on_error"] = "raise"
         return arguments
 

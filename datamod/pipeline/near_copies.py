@@ -1,4 +1,4 @@
-"""split.by=similar: near copies as the groups of a split."""
+"""split.by=similar: keeps near-duplicate images or texts in one split, so that they do not leak."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from datamod.datasets.similar.inputs import Input
 
 SIMILAR = "similar"
-_ROW_BYTES = 1500  # about, while the clusters are found
+_ROW_BYTES = 1500  # approximate memory per row during clustering
 
 
 def means_near_copies(by: object, source: Source) -> bool:
@@ -35,13 +35,13 @@ def splits_by_near_copies(options: Any, source: Source) -> bool:
 
 def compared_input(source: Source) -> "Input | None":
     """The images or texts that are compared, or None if the samples have neither."""
-    from datamod.datasets.similar.inputs import input_of  # it brings pyarrow and Pillow
+    from datamod.datasets.similar.inputs import input_of  # imports pyarrow and Pillow
 
     return input_of(source.reader, source.samples, source.scanner)
 
 
 def cluster(sources: Sequence[Source]) -> None:
-    """Sets each source's `clusters` of near copies, which are found among the rows of all."""
+    """Sets each source's `clusters` of near-duplicates, which are found across all sources."""
     from datamod.datasets.similar.inputs import find_clusters
 
     inputs = list(filter(None, map(compared_input, sources)))
@@ -63,9 +63,9 @@ def cluster(sources: Sequence[Source]) -> None:
 
 
 def on_one_side(splits: Sequence[tuple[Source, Parts]]) -> list[Parts]:
-    """The splits, with each cluster kept on one side only. Its other rows are left out.
+    """The splits, with each cluster kept in only one of them. Its other rows are dropped.
 
-    A dataset's own held-out part has the first claim to a cluster. Then come test, val and train.
+    A held-out part that the dataset itself provides has priority, then test, val and train.
     """
     best = np.zeros(sum(source.size for source, _ in splits), np.int8)
     for is_own in (False, True):

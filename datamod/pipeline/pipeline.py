@@ -98,14 +98,14 @@ class DataPipeline:
         is_open = is_unset(self.settings.transform) and not isinstance(transform, str)
         self._takes_transform = is_open and self._fitted is not None
         self._built: Factory | None = None
-        self._predicting: Factory | None = None  # stands in for `_built`, and needs no labels
+        self._predicting: Factory | None = None  # replaces `_built` to predict; needs no labels
         self._info: Info | None = None
-        self._record: State | None = None  # from a checkpoint
+        self._record: State | None = None  # the dataset's record from a loaded checkpoint
         self._old_place: State | None = None  # the loader's state, if release 0.1 saved it
-        self._unloaded: State | None = None  # state that waits for a training loader
-        self._cursor = Cursor(LightningHost(expects_trainer=True))  # of all training loaders
-        self._ranks: dict[str, int | None] = {}  # of the latest one
-        # Each with the factory that made it, if it is for training.
+        self._unloaded: State | None = None  # loaded state, until a training loader takes it
+        self._cursor = Cursor(LightningHost(expects_trainer=True))  # the shared position
+        self._ranks: dict[str, int | None] = {}  # rank and world_size of the latest training loader
+        # Each live loader, mapped to the factory that made it if it is a training loader.
         self._loaders: weakref.WeakKeyDictionary[DataLoader[Batch], Factory | None] = (
             weakref.WeakKeyDictionary()
         )
@@ -226,7 +226,7 @@ class DataPipeline:
                 row in order, so that prediction i belongs to row i.
             rank: this process's rank, to shard the rows.
             world_size: the number of ranks.
-            device: what loader.device=auto stands for.
+            device: the device to use if loader.device=auto.
             host: the framework that trains, unless it is a plain loop or Lightning.
             equal_steps: overrules loader.equal_steps.
         """
@@ -251,7 +251,7 @@ class DataPipeline:
         return loader
 
     def state_dict(self, **ranks: int | None) -> State:
-        """The training position and what was fitted, as plain data that is equal on all ranks.
+        """The training position and fitted preprocessing, as plain data, equal on all ranks.
 
         Args:
             **ranks: `rank` and `world_size`. By default, those of the latest training loader.
@@ -264,7 +264,7 @@ class DataPipeline:
         return state | {"dataset": copy.deepcopy(record.content)} if record else state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Reads the data as the state has fitted it, and resumes training at its position.
+        """Restores the state's fitted preprocessing, and resumes training at its position.
 
         The position is checked only once there is a training loader, so the state also serves to
         predict on other files.
@@ -280,7 +280,7 @@ class DataPipeline:
             self._training_loader(**self._ranks)
 
     def load_fitted(self, state_dict: Mapping[str, Any]) -> bool:
-        """Loads only what the state has fitted. Returns whether the data must be read anew."""
+        """Loads only the fitted preprocessing. Returns whether the data must be read again."""
         require_version(state_dict, STATE_VERSION, "DataModule")
         place = state_dict.get("train", {})
         is_unseen = is_old(place) and not self._cursor.is_outdated(place)
@@ -291,7 +291,7 @@ class DataPipeline:
         if record is not None and record.equals(state_dict["dataset"]):
             record.confirm()
             return False
-        if state_dict["dataset"] == self._record:  # the data is read with it already
+        if state_dict["dataset"] == self._record:  # this record is already in use
             return False
         self._record = state_dict["dataset"]
         if self._takes_transform:
@@ -323,12 +323,12 @@ class DataPipeline:
             )
 
     def close(self) -> None:
-        """End the workers of all its loaders."""
+        """Shut down the workers of every loader that this pipeline has made."""
         for loader in list(self._loaders):
             loader.close()
 
     def factory(self, split: str = "train") -> Factory:
-        """What builds the split's loaders, for datamod's own use. The first call reads the data."""
+        """The `Factory` of the split's loaders, for internal use. The first call reads the data."""
         self._require_split(split)
         if self._built is not None:
             return self._built
@@ -350,7 +350,7 @@ class DataPipeline:
         for name, number in (("step", step), ("epoch", epoch)):
             if operator.index(number) < 0:
                 raise ConfigError(f"{name}={number} is negative.\nSteps and epochs count from 0.")
-        if self._unloaded is not None:  # it says what a mixture's shares have been
+        if self._unloaded is not None:  # the loaded state has a mixture's earlier shares
             self._training_loader(rank, world_size)
         cursor = self._cursor
         known = cursor.progress.last if cursor.progress else cursor.loaded
@@ -362,7 +362,7 @@ class DataPipeline:
             self.settings.transform = fitted_transform(self._fitted)
         with reading_together() if self.settings.reads_files else nullcontext():
             factory = Factory(self.settings, self._record, predicts)
-            if not factory.data.is_restored:  # otherwise it may only have to predict
+            if not factory.data.is_restored:  # restored data may be for prediction only
                 factory.check_first_epoch()
         if is_first_process():
             for note in factory.data.notes:
@@ -391,7 +391,7 @@ class DataPipeline:
         return loader
 
     def _restart_old_epoch(self, data: SplitData) -> None:
-        """Resumes at the start of the saved epoch, since a correction has changed the rows."""
+        """Resumes at the start of the saved epoch, because a bug fix has changed the rows."""
         if data.record is not None:
             data.record.accept_corrections()
         self._cursor.outdated, self._old_place = self._old_place, None
@@ -418,7 +418,7 @@ def built_from_config(kind: Callable[..., Built], config: Mapping[str, Any]) -> 
 def _can_be_split(data: SplitData) -> bool:
     try:
         return data.is_stream or len(data.rows["train"]) > 0
-    except ConfigError:  # it is raised again if a split is asked for
+    except ConfigError:  # the error is raised again when a split is requested
         return False
 
 
@@ -428,10 +428,10 @@ def _with_short_keys(loader: object, short: Mapping[str, object]) -> object:
     None unsets a key, except when it comes from LightningCLI, which passes every key.
     """
     if loader is not None and not isinstance(loader, str | Mapping):
-        return loader  # the rules refuse it
+        return loader  # `check_data_config` reports the wrong type
     keys = loader if isinstance(loader, Mapping) else {"name": loader}
     known = keys_of(LoaderOptions)
-    # Its saved configs have at least the keys of the first release.
+    # LightningCLI is recognised by its passing every loader key of the first release.
     from_cli = set(known) - {"seed", "worker_safe", "equal_steps", "eval_batch_size"} <= set(short)
     unset = [key for key in known if short.get(key) is None and (from_cli or key not in keys)]
     return {**keys, **{key: value for key, value in short.items() if key not in unset}}

@@ -1,4 +1,4 @@
-"""Turning the records that a loaded model is given into batches, as its run did for evaluation."""
+"""Preprocesses and batches the records given to a loaded model, as its run did for evaluation."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -67,7 +67,7 @@ class Requests:
         return next((each["keys"]["kind"] for each in saved.values()), None)
 
     def read(self, records: Sequence[Sample]) -> SplitData:
-        """The records as data. Of a mixture, the first part that can read them does so."""
+        """The records as `SplitData`. In a mixture, the first part that can read them is used."""
         try:
             return self._read(records)
         except ConfigError:
@@ -104,19 +104,19 @@ class Requests:
             yield finish(batch) if finish else batch
 
     def _steps_for(self, data: SplitData) -> _BatchSteps:
-        """What is done to each sample, the collate, and what is done to the batch."""
+        """The per-sample transform, the collate function and the batch transform."""
         key = tuple((name, spec.shape) for name, spec in data.fields.items())
         if steps := self._steps.get(key):
             return steps
         stages = self._transforms.stages("eval", True, data.has_one_size, data.fields)
         collating = CollateContext(self._settings, data, stages.sample).steps(stages.batch, True)
         steps = stages.sample, collating["collate_fn"], collating["batch_transform"]
-        if data.fields:  # otherwise they depend on what the samples look like
+        if data.fields:  # without declared fields, the steps depend on the samples
             self._steps[key] = steps
         return steps
 
     def _as_sample(self, given: Sample) -> Sample:
-        """The record as a sample of a user's own dataset. A bare input is put in its place."""
+        """The record as a sample of the user's dataset. A bare input is put in a tuple or dict."""
         if isinstance(given, Mapping | tuple):
             return given
         name = self._input.partition(".")[0]

@@ -25,8 +25,8 @@ class SplitRows:
         numbers: the rows' numbers in the dataset, in ascending order.
         key: the option's place in the config, such as "sampler", for error messages.
         data: the open dataset, for datamod's own use.
-        seed: the run's seed. A split must not use it, but a seed among its own keys.
-        shuffle: false if loader.shuffle is.
+        seed: the run's seed. A split must use a seed among its own keys instead.
+        shuffle: False if loader.shuffle=false.
         view: for samplers, the dataset of these rows alone.
     """
 
@@ -83,6 +83,6 @@ class SplitRows:
 
 @dataclass(kw_only=True)
 class SamplerRows(SplitRows):
-    """The rows that a sampler draws from. By then the samples are built."""
+    """The rows that a sampler draws from, with `built`, the data after its samples are built."""
 
     built: SplitData

@@ -1,4 +1,4 @@
-"""The sampler group. Each `build_` function is the builder of the option that it names."""
+"""Builds the training sampler that the config chooses: `build_X` is for `sampler=X`."""
 
 import warnings
 from collections.abc import Mapping
@@ -105,7 +105,7 @@ def weighted_sampler(
 
 
 def training_positions(key: str, listed: object, rows: SplitRows) -> Indices:
-    """The positions among `rows` of the row numbers `listed`. Warns of held-out ones."""
+    """The positions among `rows` of the row numbers `listed`. Warns if some are held out."""
     numbers = row_numbers(key, listed)
     if faults := index_faults(key, numbers, len(rows.positions)):
         raise ConfigError(*faults)
@@ -171,7 +171,7 @@ def _by_class_name(
             )
         weights[known.index(str(label))] = weight
     weights = samplers.check_weights(weights, key)
-    if by is None and rows.data.multilabel:  # a row weighs as much as its heaviest class
+    if by is None and rows.data.multilabel:  # a row takes the largest weight among its classes
         has = rows.data.multilabel.values[rows.numbers]
         return np.where(has.any(1), (has * weights[:-1]).max(1), weights[-1])
     return weights[classes.codes[rows.numbers]]

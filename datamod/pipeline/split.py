@@ -1,7 +1,7 @@
-"""The split group: dividing a dataset's rows into train, val and test.
+"""Divides a dataset's rows into train, val and test, as the config's `split` group says.
 
-Each `build_` function is the builder of the option that it names. It is given the training part
-alone, and returns the row numbers of each split. The arithmetic is in `epoch/splits.py`.
+`build_X` is the builder of `split=X`. It is given only the dataset's training part,
+and returns the row numbers of each split. The arithmetic is in `epoch/splits.py`.
 """
 
 import datetime
@@ -38,12 +38,12 @@ from datamod.pipeline.data.source import Source
 from datamod.pipeline.near_copies import means_near_copies
 from datamod.pipeline.rows import SplitRows
 
-_ROW_BYTES = 24  # at least, while a split is made
+_ROW_BYTES = 24  # the least memory per row while a split is made
 
 
 @runtime_checkable
 class HashesKeys(Protocol):
-    """Rows that split themselves by a hash, as they are too many to hold a column of keys."""
+    """A row store that does its own hash split, because its keys are too many to hold in memory."""
 
     def hash_split(
         self, rows: Indices, by: ColumnRef | None, shares: Mapping[str, float], seed: int
@@ -52,7 +52,7 @@ class HashesKeys(Protocol):
 
 @runtime_checkable
 class HasBlocks(Protocol):
-    """The rows of shards."""
+    """A row store of shards, which are fetched in blocks of consecutive rows."""
 
     index: ShardIndex
     placement: Placement
@@ -72,11 +72,11 @@ def make_split(options: Options, data: Source) -> Parts:
 
 
 def _divided(options: Any, data: Source) -> Parts:
-    """Runs the split's builder, and checks the result of one that another package registered."""
+    """Runs the split's builder. The result of a plugin's builder is completed and checked."""
     own, builder = data.own_rows, builder_of("split", options.name)
     if options.name == "holdout" and (parts := _in_blocks(options, data)):
         return parts
-    if options.name == "hash":  # it needs no array of the rows either
+    if options.name == "hash":  # like a block holdout, this needs no array of row numbers
         return _without_overlap(
             builder(options, SplitRows(own["train"], "split", data)), options, data
         )
@@ -88,7 +88,7 @@ def _divided(options: Any, data: Source) -> Parts:
 
 
 def _in_blocks(options: HoldoutOptions, data: Source) -> Parts | None:
-    """A holdout of whole blocks, as large shards have by default. None if it does not apply."""
+    """A holdout of whole blocks, the default for large shards. None if it does not apply."""
     if not isinstance(store := data.store, HasBlocks):
         if options.blocks:
             clash = "split.blocks=true holds out the blocks of shards, and this dataset has none"
@@ -100,7 +100,7 @@ def _in_blocks(options: HoldoutOptions, data: Source) -> Parts | None:
     blocks, sizes = cut_for_split(store.index), _sizes(options, data)
     rows: Any = data.own_rows["train"]
     bounds = blocks.bounds
-    if blocks.streams is not None:  # a block of a compressed file costs all those before it
+    if blocks.streams is not None:  # a compressed file can be read only from its start
         of_files = np.r_[bounds[np.unique(blocks.streams)], bounds[-1]]
         filled = np.count_nonzero(np.diff(count_below(rows, of_files)))
         bounds = of_files if filled >= FEWEST_BLOCKS else bounds
@@ -170,7 +170,7 @@ def build_kfold(options: KFoldOptions, rows: SplitRows) -> Parts:
 
 
 def build_hash(options: HashOptions, rows: SplitRows) -> Parts:
-    from datamod.datasets.shards.keys import by_hash, column_hashes  # it brings pyarrow
+    from datamod.datasets.shards.keys import by_hash, column_hashes  # imports pyarrow
 
     data, shares = rows.data, _sizes(options, rows.data)
     if not any(shares.values()):
@@ -232,7 +232,7 @@ def _with_the_rest(own: Parts, listed: Parts) -> Parts:
 
 
 def _groups(data: Source, by: ColumnRef) -> Indices:
-    """Each row's group. Names that differ only in their spelling, as P07 and p07 do, are one."""
+    """Each row's group number. Names that differ only in spelling, like P07 and p07, are merged."""
     if means_near_copies(by, data):
         return data.clusters
     groups = Classes.of("split.by", data.column("split.by", by))
@@ -245,7 +245,7 @@ def _groups(data: Source, by: ColumnRef) -> Indices:
 
 
 def group_name(text: str) -> str:
-    """A group's name without the differences of spelling that do not count."""
+    """A group's name in normalised spelling, for comparison."""
     return bare_number(loosely(text))
 
 
@@ -318,7 +318,7 @@ def _cutoff_like(times: np.ndarray, options: Options, part: str) -> np.generic |
 
 
 def as_times(key: str, column: np.ndarray) -> np.ndarray:
-    """The column as numbers or datetime64. Refuses gaps, and texts that are not ISO dates."""
+    """The column as numbers or datetime64. Refuses missing values, and dates that are not ISO."""
     if column.dtype.kind in "OUS":
         column = np.array(
             [_moment(key, row, value) for row, value in enumerate(column.tolist())], "M8[us]"

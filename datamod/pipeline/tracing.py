@@ -1,4 +1,4 @@
-"""Recomputing any training batch, or its rows, from its step and epoch."""
+"""Recomputes any training batch from its step and epoch, for `rows_at` and `batch_at`."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ class Tracer:
     """Recomputes one rank's training batches, without disturbing the samplers or the run.
 
     `known` is a position that the run has reached. A sampler whose order cannot be computed is
-    replayed from the first epoch, and must arrive there. `resumed` is where the run last resumed.
+    replayed from the first epoch and checked against `known`. `resumed` is the last resume's start.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Tracer:
         self.plan = plan.for_rank(rank)
 
     def start_of(self, step: int, epoch: int) -> Bookmark:
-        """The position before a step. After a resume, that epoch's batches are cut from there."""
+        """The position before a step. In a resumed epoch, batches count from the resume point."""
         plan, resumed = self.plan, self._resumed
         position = step * plan.width
         if resumed and resumed.epoch == epoch and resumed.position % plan.width:
@@ -65,7 +65,7 @@ class Tracer:
         return Bookmark(epoch, step, position)
 
     def task(self, start: Bookmark) -> Task:
-        """The batch after `start`, as indices among the split's rows, and the place after it."""
+        """The next batch's indices among the split's rows, and the position after that batch."""
         rewinder = Rewinder(sampler=self.plan.source)
         try:
             if self._known and self._known.detail and self._known.position:
@@ -89,7 +89,7 @@ class Tracer:
     def drawn(self, task: Task) -> Indices:
         """The batch's rows among those that the loader draws, which may be packs."""
         keys = task[0]
-        if self._factory.settings.loader.on_error == "skip":  # only reading tells which are left
+        if self._factory.settings.loader.on_error == "skip":  # only a fetch shows the skipped rows
             report = self._fetched(task)[1]
             keys = keys if report is None or report.kept is None else report.kept
         indices = as_indices(keys if self.plan.batched else [keys])
@@ -127,10 +127,10 @@ class Tracer:
 
     def _tasks(self, start: Bookmark) -> Iterator[Task]:
         if not (self.plan.seeks or self.plan.regroups):
-            for epoch in range(start.epoch):  # its order may follow from its earlier passes
+            for epoch in range(start.epoch):  # the sampler's order may depend on earlier epochs
                 deque(self.plan.tasks(Bookmark(epoch)), maxlen=0)
         return self.plan.tasks(start)
 
     def _require_same_order(self, known: Bookmark) -> None:
-        """Raises StateError unless the draws up to there have the checksum that they had."""
+        """Raises StateError unless the replayed draws up to `known` match its saved checksum."""
         next(self._tasks(known.without_state()), None)

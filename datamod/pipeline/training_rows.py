@@ -1,4 +1,4 @@
-"""Keeping a sampler that was made for the whole dataset away from the held-out rows."""
+"""Wrappers that filter held-out rows out of a user's sampler over the whole dataset."""
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -37,7 +37,7 @@ class TrainingRowsOnly:
 
     def __iter__(self) -> Iterator[Any]:
         if not hasattr(self.source, "__len__") or state_codec.is_stateful(self.source):
-            yield from self._one_pass()  # it may be resuming, so a short pass is no shortfall
+            yield from self._one_pass()  # a resumed sampler's pass is short, so do not fill it up
             return
         missing = len(self)
         while missing:
@@ -45,7 +45,7 @@ class TrainingRowsOnly:
             for draw in islice(draws, missing):
                 missing -= 1
                 yield draw
-            next(draws, None)  # lets a sampler that is used up run its last lines
+            next(draws, None)  # lets an exhausted generator run the code after its last yield
             if missing == before:
                 return
 
@@ -77,7 +77,7 @@ class TrainingRowsOnly:
 
 
 class TrainingBatchesOnly(TrainingRowsOnly):
-    """The same for a batch sampler. A batch that has no training row is left out."""
+    """`TrainingRowsOnly` for a batch sampler. A batch without training rows is left out."""
 
     def _one_pass(self) -> Iterator[list[int]]:
         return filter(None, (list(self._kept(batch)) for batch in self.source))

@@ -1,4 +1,4 @@
-"""The transform group: which steps run on each sample, and which on the whole batch."""
+"""Builds the configured transform, and decides which steps run per sample and which per batch."""
 
 from collections.abc import Mapping, Sequence
 from copy import copy
@@ -73,8 +73,8 @@ class TransformPlan:
 
     @property
     def _resizes(self) -> bool:
-        """Whether images come out in one size. Other libraries' steps are trusted to see to it."""
-        if self.aspects:  # only ours find the group, from an image that no other step has changed
+        """Whether all images come out in one size. Other libraries' steps are assumed to resize."""
+        if self.aspects:  # only our steps pick the aspect group, and they need the original image
             firsts = (list(takewhile(_is_ours, steps)) for steps in self._steps.values())
             return self._option.per != "batch" and all(map(_sizing_steps, firsts))
         return self._option.per != "batch" and all(
@@ -88,12 +88,12 @@ class TransformPlan:
     def stages(
         self, kind: str, batched: bool, one_size: bool, fields: Mapping[str, FieldSpec]
     ) -> Stages:
-        """The stages for samples with these `fields`. `one_size` is about the input as stored."""
+        """The stages for samples with `fields`. `one_size` says if stored inputs share a shape."""
         own, shared = self._by_image(fields)
         parts: list[Sequence[Step | None]] = []
         for name, plan in own.items():
             seen = _with_overlays(name, fields)
-            if plan.moves(kind):  # so that a target which it leaves behind is noticed
+            if plan.moves(kind):  # so that a label that should move with the image is detected
                 seen |= {n: spec for n, spec in _targets(fields).items() if spec.kind == "label"}
             pair = plan.of_steps(kind, batched, fields[name].has_one_size, seen)
             parts.append([stage and apply.OnFields(list(seen), stage) for stage in pair])
@@ -102,7 +102,7 @@ class TransformPlan:
         return Stages(*(_chained([step for part in parts if (step := part[n])]) for n in range(2)))
 
     def _by_image(self, fields: Mapping[str, FieldSpec]) -> tuple[dict[str, "TransformPlan"], bool]:
-        """The plan of each field that has its own, and whether this one applies to the sample."""
+        """The per-field plans, and whether this plan also applies to the whole sample."""
         for name in self._own:
             if name not in fields or fields[name].kind in ("mask", "boxes"):
                 known = [each for each in fields if each != name]
@@ -161,7 +161,7 @@ class TransformPlan:
         return Stages(each, self._joined(steps[cut:], scene, image, targets))
 
     def _unread(self, kind: str, scene: SceneFields | None, image: str | None) -> list[str]:
-        """The image field, if any, that goes straight into our resize, so is decoded in part."""
+        """The image field, if any, that our resize gets first, so only its crop need be decoded."""
         name = self._option.field or (scene.image if scene else image)
         is_first = _begins_with_resize(self._steps[kind]) and name not in self._own
         return [name] if isinstance(name, str) and is_first else []
@@ -174,7 +174,7 @@ class TransformPlan:
         targets: tuple[str, ...],
     ) -> Step | None:
         runs: list[Step] = []
-        for step in steps:  # ours are composed again, since Compose fuses them
+        for step in steps:  # our consecutive steps are put in a Compose, which fuses them
             if _is_ours(step) and runs and _is_ours(last := runs[-1]):
                 runs[-1] = transforms.Compose([last, step])
             else:
@@ -191,14 +191,14 @@ class TransformPlan:
         if scene is not None and moves_pixels(step):
             clash = f"transform.field={field} would be moved without the image under it"
             raise ConfigError(conflict(clash, "Remove transform.field"))
-        # Of a user's own samples torchvision's v2 may move several fields, as it is meant to.
+        # On a user's own dataset, torchvision v2 gets the whole sample, to move several fields.
         takes_sample = library == "torchvision v2" and (
             apply.mixes_samples(step) or not self._reads_files
         )
         if _is_ours(step) or (library and not takes_sample):
             return apply.OnImage(field, step, image, targets)
         if takes_sample and field is None and moves_pixels(step) and not apply.mixes_samples(step):
-            # A generator is seeded from its path, which a wrapper would change.
+            # A step's random generator is seeded from its attribute path, which a wrapper changes.
             return step if HeldGenerators(step=step).by_path else apply.OnSample(step)
         return step if field is None or apply.mixes_samples(step) else apply.OnField(field, step)
 
@@ -218,7 +218,7 @@ def scene_fields(fields: Mapping[str, FieldSpec]) -> SceneFields | None:
 
 
 def _in_group_shapes(steps: list[Any], aspects: Aspects) -> list[Step]:
-    """The steps, changed so that images end in the shape of their group and not in one size."""
+    """The steps, changed to give each image the shape of its aspect-ratio group."""
     changed: list[Step] = []
     for are_ours, each in groupby(steps, _is_ours):
         run = list(each)
@@ -247,7 +247,7 @@ def _forcing_one_size(step: object) -> str | None:
 
 
 def _with_overlays(name: str, fields: Mapping[str, FieldSpec]) -> dict[str, FieldSpec]:
-    """One field, and those that move with it."""
+    """The field `name`, and the masks, boxes and per-box values that move with it."""
     first_image = next((each for each, spec in fields.items() if spec.kind == "image"), None)
     return {name: fields[name]} | {
         each: spec
@@ -319,7 +319,7 @@ def build_cifar(options: CifarOptions, training: bool) -> list[Step]:
 
 
 def _flat(step: Any, every_v2: bool = False) -> list[Step]:
-    """The steps within a Compose of ours, or of one that mixes samples; or else the step alone."""
+    """The inner steps of our Compose, or of a Compose with MixUp or CutMix; or else `[step]`."""
     if type(step) is transforms.Compose:
         return list(step.steps)
     is_wanted = every_v2 and apply.library_of(step) == "torchvision v2"
@@ -356,5 +356,5 @@ def _is_ours(step: object) -> TypeGuard[ImageTransform]:
 
 
 def _sizing_steps(steps: Sequence[Step]) -> int:
-    """How many of the first steps it takes to bring any image to one size; 0 if ours never do."""
+    """How many leading steps give all images one size; 0 if none of our steps does so."""
     return next((n for n, step in enumerate(steps, 1) if _is_ours(step) and step.resizes), 0)

@@ -1,4 +1,4 @@
-"""Which steps move pixels, and which fields would have to move with them."""
+"""Detects transforms that would crop or flip an image but leave its masks or boxes unchanged."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -9,9 +9,11 @@ from datamod.nested import keys_of, part_of
 from datamod.transforms.base import Compose, ImageTransform
 from datamod.transforms.edit import MAX_COLOURS, Size
 
+# Class names of geometric steps in torchvision and timm.
 _MOVING = re.compile(
     "Flip|Crop|Rotation|Affine|Perspective|Elastic|Pad|ZoomOut|Augment|AugMix|TrimBorder"
 )
+# Class names of albumentations' DualTransforms that do not count as moving pixels.
 _IN_PLACE = re.compile("^Resize$|MaxSize|RandomScale|Dropout|Erasing|Masking|NoOp|Lambda")
 _TARGETS = re.compile(r"mask|seg|depth|heatmap|(^|\.)(labels?|targets?|y)(\.|$)", re.IGNORECASE)
 _COORDINATES = re.compile(r"(^|[._])(b?box(es)?|keypoints|landmarks)$", re.IGNORECASE)
@@ -20,7 +22,7 @@ _COORDINATES = re.compile(r"(^|[._])(b?box(es)?|keypoints|landmarks)$", re.IGNOR
 def moves_pixels(step: object) -> bool:
     """Whether a step crops, flips or otherwise moves pixels. A plain resize does not.
 
-    Libraries' steps are told by name. What a user's own function does is not known.
+    Libraries' steps are recognised by class name. A user's own function is assumed not to move any.
     """
     if isinstance(step, Compose):
         return any(map(moves_pixels, step.steps))
@@ -38,10 +40,10 @@ def moves_pixels(step: object) -> bool:
 
 
 def companions(sample: Sample, field: str, targets: Collection[str] = ()) -> dict[str, Sample]:
-    """The fields that lie over the image in `field`: masks, other dense targets, and boxes.
+    """The fields that are aligned with the image in `field`: masks, dense targets and boxes.
 
-    Another image with as many channels may be a second view, unless it is named as a target,
-    or is among the declared `targets`.
+    Another image with as many channels may be a second view, so it counts only if its name
+    suggests a target, it is among the declared `targets`, or it is the second item of a pair.
     """
     values = dict(_leaves(sample, ""))
     image = values.pop(field, None)
@@ -72,7 +74,7 @@ def require_no_companions(
 
 
 def require_typed_companions(sample: Sample, step: object) -> None:
-    """The same for torchvision's v2, which moves its own types and just one plain tensor."""
+    """As `require_no_companions`, for torchvision v2: it moves tv_tensors and one plain tensor."""
     images = [(name, value) for name, value in _leaves(sample, "") if _layout(value)]
     if not images:
         return
@@ -101,7 +103,7 @@ def _leaves(value: Sample, name: str) -> Iterator[tuple[str, Sample]]:
 
 
 def _layout(value: Sample, is_batch: bool = False) -> tuple[Size, int] | None:
-    """An image's size and its channels, which are 0 if it has no axis for them."""
+    """An image's size and channel count (0 without a channel axis), or None for a non-image."""
     if hasattr(value, "getbands"):
         return (value.height, value.width), len(value.getbands())
     shape = tuple(getattr(value, "shape", ()))

@@ -1,4 +1,4 @@
-"""Wrappers that hand a step the part of a sample or batch that it expects, in its own form.
+"""Wrappers that give a transform step the field that it expects, in the format that it expects.
 
 `pipeline/transforms.py` chooses one for each step of the config.
 """
@@ -50,8 +50,8 @@ class OnField:
 class OnImage:
     """Applies an image transform to `field`, or else to the one field that is an image.
 
-    `declared` is the field that the reader calls its image. An earlier step may have renamed it.
-    `targets` are the fields that the reader says a model learns.
+    `declared` is the image field that the reader declares; an earlier step may have renamed it.
+    `targets` are the target fields that the reader declares.
     """
 
     def __init__(
@@ -79,7 +79,7 @@ class OnImage:
         return OnField(str(field), self._apply)(sample)
 
     def _is_among_scalars(self, sample: Sample) -> bool:
-        """Whether it is the declared image and a label or the like, which need no searching."""
+        """Whether the sample is only the declared image and integers, so it needs no search."""
         if type(sample) is not dict or self.field is not None:
             return False
         others = (value for name, value in sample.items() if name != self._declared)
@@ -119,7 +119,7 @@ class OnFields:
 
 
 class Chain:
-    """Steps in order. `takes_unread` names the images that they may be given as `Unread`."""
+    """Applies steps in order. `takes_unread` names the images that may be passed undecoded."""
 
     def __init__(self, steps: list[Step], takes_unread: Iterable[str] = ()) -> None:
         self.steps, self.takes_unread = steps, [*takes_unread]
@@ -144,7 +144,7 @@ def only_image(sample: Sample, transform: Step) -> Key:
     """The key of the one field that is an image. A guess among several might move a mask alone."""
     keys = keys_of(sample) or ()
     axes = {key: _axes(part_of(sample, key)) for key in keys}
-    # A mask may lack the image's axis of channels. A batch's labels have two axes fewer at least.
+    # A mask may lack the channel axis. A batch's labels have at least two axes fewer than images.
     least = max(2, max(axes.values(), default=0) - 1)
     images = [key for key, count in axes.items() if count >= least]
     if len(images) != 1:
@@ -157,7 +157,7 @@ def only_image(sample: Sample, transform: Step) -> Key:
 
 
 def library_of(transform: object) -> str | None:
-    """The library that a transform is from, told by name since none need be installed."""
+    """The transform's library, recognised by module name so that none has to be installed."""
     module = type(transform).__module__
     if module.startswith("torchvision.transforms"):
         return "torchvision v2" if ".v2" in module else "torchvision v1"
@@ -167,12 +167,12 @@ def library_of(transform: object) -> str | None:
 
 
 def mixes_samples(transform: Step) -> bool:
-    """Whether it blends the samples of a batch."""
+    """Whether the transform contains MixUp or CutMix, which blend the samples of a batch."""
     return not {"MixUp", "CutMix"}.isdisjoint(step_names(transform))
 
 
 def wants_pillow(transform: Step) -> bool:
-    """Whether it needs a Pillow image. Given a tensor, it would raise or skip its scaling."""
+    """Whether the transform needs a Pillow image: on a tensor it would raise or skip scaling."""
     for name in step_names(transform):
         if name in (*_FROM_PILLOW, "ToPILImage"):
             return name != "ToPILImage"
@@ -180,7 +180,7 @@ def wants_pillow(transform: Step) -> bool:
 
 
 def step_names(transform: Step) -> Iterator[str]:
-    """The names of torchvision's and timm's steps in it, and "" for each of anyone else's."""
+    """The class name of each nested torchvision or timm step, and "" for any other step."""
     if (library_of(transform) or "").startswith(("torchvision", "timm")):
         yield type(transform).__name__
         for inner in getattr(transform, "transforms", ()):

@@ -1,4 +1,4 @@
-"""Groups of images by their proportions, and crops that keep to a group's shape."""
+"""Aspect-ratio bucketing: groups images by shape, and adapts crops to each group's shape."""
 
 import copy
 import math
@@ -20,7 +20,7 @@ _CROPS = (CenterCrop, RandomCrop, RandomResizedCrop)
 
 
 def aspect_group(height: Any, width: Any) -> Any:
-    """The place in `RATIOS` of the one that is nearest, for numbers or arrays of them."""
+    """The index of the nearest aspect ratio in `RATIOS`, for numbers or arrays."""
     return _BORDERS.searchsorted(width / height)
 
 
@@ -32,7 +32,7 @@ class Aspects(NamedTuple):
     def shapes(self, size: Size) -> tuple[Size, ...]:
         """For each group, a shape of about the area of `size`."""
         side = math.sqrt(math.prod(size))
-        # A network that takes this size can halve its sides so often: 32 for 224, and 64 for 512.
+        # Keep the divisibility that a network for this size may need: 32 for 224, and 64 for 512.
         usual = (n for n in (64, 32, 16, 8, 4, 2) if math.gcd(*size) % n == 0 and 7 * n <= side)
         step = self.multiple_of or next(usual, 1)
 
@@ -43,7 +43,7 @@ class Aspects(NamedTuple):
 
 
 class InGroupShape(Compose):
-    """Steps that end in one size, changed to end in the shape of the image's group."""
+    """A Compose whose fixed output size is replaced by the shape of the image's group."""
 
     def __init__(self, steps: Iterable[ImageTransform], aspects: Aspects) -> None:
         super().__init__(steps)
@@ -54,7 +54,7 @@ class InGroupShape(Compose):
 
     def _for_group(self, group: int, aspects: Aspects) -> Compose:
         steps: list[ImageTransform] = list(map(copy.copy, self.steps))
-        side, shape = 1, (1, 1)  # of the next step that has a size: as given, and for this group
+        side, shape = 1, (1, 1)  # the next sized step's shorter side, and its group shape
         for place, step in reversed(list(enumerate(steps))):
             if isinstance(step, Resize) and isinstance(step.size, int):
                 steps[place] = _Cover(shape[0] * step.size / side, shape[1] * step.size / side)
@@ -70,7 +70,7 @@ class InGroupShape(Compose):
 
 
 class _Cover(ImageTransform):
-    """Resizes an image, in its own proportions, so that it just covers this height and width."""
+    """Resizes an image, keeping its aspect ratio, so that it just covers this height and width."""
 
     def __init__(self, height: float, width: float) -> None:
         self.height, self.width = height, width

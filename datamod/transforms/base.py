@@ -1,4 +1,4 @@
-"""What all image transforms share."""
+"""The base class of datamod's image transforms, and `Compose`, which fuses them."""
 
 from collections.abc import Callable, Iterable
 
@@ -16,7 +16,7 @@ Step = Callable[..., Sample]  # any transform: ours, a library's or a user's fun
 class ImageTransform:
     """The base of our transforms. It takes [B, C, H, W] or [C, H, W], and gives a new tensor.
 
-    A subclass only adds to an `Edit` in `extend`, and `render` then carries that out.
+    A subclass's `extend` only records its work in an `Edit`. `render` then does all the work.
     """
 
     worker_safe = True
@@ -28,12 +28,12 @@ class ImageTransform:
         return False
 
     def extend(self, edit: Edit) -> Edit:
-        """`edit`, followed by this step."""
+        """Returns `edit` with this step's work added."""
         raise NotImplementedError
 
     def __call__(self, images: torch.Tensor | np.ndarray | Unread) -> torch.Tensor:
         images = checked_images(type(self).__name__, images)
-        if images.ndim == 3:  # it has yet to be collated, so it is not what a worker sends
+        if images.ndim == 3:  # a single image is collated later, so it needs no shared memory
             return self._of_one(images)
         return render(self.extend(Edit.of(images)), outgoing=True)
 
@@ -97,7 +97,7 @@ def checked_images(who: str, images: object) -> torch.Tensor | Unread:
         way_out = "Give grey images a channel dimension of 1, and leave out empty ones."
     elif shape[-3] > MAX_COLOURS >= shape[-1]:
         way_out = "Its channels seem to come last; move them with movedim(-1, -3)."
-    elif len(shape) == 3 and shape[0] > MAX_COLOURS:  # a batch would get one draw for all
+    elif len(shape) == 3 and shape[0] > MAX_COLOURS:  # may be grey images, all given one draw
         way_out = "For a batch of grey images pass x[:, None]; for one of many channels, x[None]."
     else:
         return images

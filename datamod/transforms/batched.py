@@ -1,6 +1,6 @@
-"""A whole batch in a few torch operations: for a device, and for small images on the CPU.
+"""Renders an `Edit` with whole-batch torch operations: on a GPU, or for small images on the CPU.
 
-Nothing here reads a value back from the device.
+Nothing here reads a value back from the device, which would force a synchronisation.
 """
 
 import numpy as np
@@ -45,4 +45,5 @@ def _cropped(images: torch.Tensor, boxes: np.ndarray, size: Size) -> torch.Tenso
 
 
 def _beside(images: torch.Tensor, values: np.ndarray) -> torch.Tensor:
+    """`values` as a tensor on the device of `images`."""
     return torch.from_numpy(values).to(images.device, non_blocking=images.is_cuda)

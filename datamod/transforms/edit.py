@@ -1,4 +1,4 @@
-"""Work on a batch that is decided but not yet done, so that steps can share one pass."""
+"""`Edit`: the deferred operations on a batch of images, so that steps can be fused in one pass."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ MAX_COLOURS = 4  # a longer axis is not taken for the channels
 
 @dataclass(slots=True)
 class Unread:
-    """A uint8 image that is read only once its crop is known, so that less of it need be.
+    """A lazily decoded uint8 image. Decoding waits for the crop, so that less is decoded.
 
     `read` takes a box (top, left, height, width) and a size, and gives that part at that size.
     """
@@ -33,8 +33,8 @@ class Edit(NamedTuple):
     boxes: np.ndarray | None = None  # [B, 4]: top, left, height, width
     flips: np.ndarray | None = None  # [B] bool
     affine: np.ndarray | None = None  # [2, C, 1, 1] float32: factor, offset
-    overlays: tuple[Overlay, ...] = ()  # they lie over `images`, and are cut and flipped alike
-    unread: Unread | None = None  # the one image, of which `images` then has only the shape
+    overlays: tuple[Overlay, ...] = ()  # masks and boxes, cropped and flipped with `images`
+    unread: Unread | None = None  # an undecoded image; `images` then holds only its shape
 
     @classmethod
     def of(cls, images: torch.Tensor | Unread) -> "Edit":

@@ -1,4 +1,4 @@
-"""Masks and boxes, which go wherever an edit takes the pixels under them."""
+"""Segmentation masks and bounding boxes, which are cropped, flipped and padded with their image."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ class Masks(NamedTuple):
     ignore: float  # for pixels from outside the image
 
     def cut(self, windows: np.ndarray, size: tuple[int, int]) -> "Masks":
-        """Each pixel is a copy of the one under its centre, so no two classes are blended."""
+        """Crops and resizes by nearest neighbour, so that no two classes are blended."""
         rows, columns = (
             torch.from_numpy(windows[:, axis, None] + under_centres(windows[:, axis + 2], side))
             for axis, side in enumerate(size)
@@ -62,5 +62,5 @@ Overlay = Masks | Boxes
 
 
 def under_centres(length: int | np.ndarray, side: int) -> np.ndarray:
-    """For each pixel of a line that is resized from `length` to `side`, the one that it lies on."""
+    """The nearest source index of each pixel, when `length` pixels are resized to `side`."""
     return np.multiply.outer(length, 2 * np.arange(side) + 1) // (2 * side)  # type: ignore[no-any-return]

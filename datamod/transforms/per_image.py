@@ -1,4 +1,4 @@
-"""Large images on the CPU: each goes through all steps while it is in the CPU's cache."""
+"""Renders large images on the CPU one by one, so that each stays in cache through all steps."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Carrying out an edit, by whichever way is faster."""
+"""Applies an `Edit`'s deferred operations, image by image or to the whole batch, as is faster."""
 
 import math
 
@@ -10,11 +10,11 @@ from datamod.transforms.edit import Edit, Size
 from datamod.transforms.overlays import Overlay
 from datamod.transforms.per_image import render_one_by_one
 
-_SMALL = 48 * 48  # up to here, Python for each image costs more than the CPU's cache saves
+_SMALL = 48 * 48  # pixels; up to this size, a Python loop costs more than cache locality saves
 
 
 def render(edit: Edit, outgoing: bool = False) -> torch.Tensor:
-    """A new contiguous batch. If it is `outgoing`, a worker builds it in its shared memory."""
+    """The edited batch, new and contiguous. If `outgoing`, a worker builds it in shared memory."""
     if edit.unread is not None:
         box = (0, 0, *edit.size) if edit.boxes is None else edit.boxes[0].tolist()
         pixels = torch.from_numpy(edit.unread.read(box, edit.size))
@@ -34,14 +34,14 @@ def render(edit: Edit, outgoing: bool = False) -> torch.Tensor:
 
 
 def goes_one_by_one(images: torch.Tensor, size: Size) -> bool:
-    """Whether images that are to get this size are better handled singly, as NumPy's arrays."""
+    """Whether rendering these images at `size` is faster one by one, as NumPy arrays."""
     is_plain = images.is_cpu and not images.requires_grad
     is_large = max(math.prod(images.shape[-2:]), math.prod(size)) > _SMALL
     return is_plain and is_large and images.dtype in (torch.uint8, torch.float32)
 
 
 def settled(edit: Edit) -> Edit:
-    """The same result with nothing left to do, for a step that cannot be fused."""
+    """The edit with its pending work applied, for a next step that cannot be fused with it."""
     return edit if edit.is_empty else rendered(edit)
 
 

@@ -18,9 +18,9 @@ def resize_image(image: np.ndarray, size: Size) -> np.ndarray:
     is_packed = has_word_pixels and line_step % 4 == 0 and image.ctypes.data % 4 == 0
     if channels == 3 and channel_step == 1 and not is_packed:
         return _resize_pixels(image.transpose(1, 2, 0).copy(), size).transpose(2, 0, 1)
-    # torch's uint8 kernel wants four bytes for each pixel. Shifts and casts of words use SIMD,
-    # which makes the whole three times as fast as leaving that to torch.
-    if is_packed:  # whole aligned words, so the spare byte is there to read
+    # torch's uint8 kernel needs four bytes per pixel. Packing them with SIMD shifts and casts
+    # makes the resize three times as fast as letting torch pack them.
+    if is_packed:  # each pixel is an aligned 32-bit word, so its fourth byte is safe to read
         pixels = as_strided(image[0], (*image.shape[1:], 4), (line_step, 4, 1)).copy()
     else:
         pixels = _packed(image)
@@ -47,7 +47,7 @@ def _packed(image: np.ndarray) -> np.ndarray:
 
 
 def _resize_pixels(pixels: np.ndarray, size: Size) -> np.ndarray:
-    """[H, W, C] in and out."""
+    """Resize an array [H, W, C], keeping that layout."""
     batch = torch.from_numpy(pixels.reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
     batch = _interpolate(batch, size)
     return np.ascontiguousarray(batch.numpy()[0].transpose(1, 2, 0))
@@ -72,7 +72,7 @@ def resize_boxes(images: torch.Tensor, boxes: torch.Tensor, size: Size) -> torch
 
 
 def _weights(start: torch.Tensor, length: torch.Tensor, before: int, after: int) -> torch.Tensor:
-    """[B, after, before]: the triangle filter, which sees nothing outside the box."""
+    """The triangle filter's weights [B, after, before], which are zero outside the box."""
     centres = torch.arange(max(before, after), dtype=start.dtype, device=start.device) + 0.5
     sources, step = centres[:before] - start, length / after
     distances = (sources - centres[:after, None] * step).abs_()

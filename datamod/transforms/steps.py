@@ -1,4 +1,4 @@
-"""The transforms. Their geometry and their distributions are torchvision's."""
+"""The public image transforms. Their geometry and random distributions match torchvision's."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -15,9 +15,9 @@ from datamod.transforms.edit import Edit, Size, Unread
 from datamod.transforms.per_image import cut_out
 from datamod.transforms.render import goes_one_by_one, rendered, settled
 
-_ATTEMPTS = 10
-_DRAWS = 2 * _ATTEMPTS + 2  # an area and a ratio for each attempt, and then the place
-_MAX_PIXELS = 2**28
+_ATTEMPTS = 10  # RandomResizedCrop's tries at a box that fits, before it takes a central crop
+_DRAWS = 2 * _ATTEMPTS + 2  # an area and a ratio for each attempt, and then the top and left
+_MAX_PIXELS = 2**28  # the largest output image allowed
 
 
 class Resize(ImageTransform):
@@ -126,7 +126,7 @@ class RandomResizedCrop(_Crop):
         return settled(edit)._replace(size=self.size, boxes=boxes.reshape(-1, 4))
 
     def _of_one(self, image: torch.Tensor | Unread) -> torch.Tensor:
-        """The crop of a single photo, in four fifths of the time of a batch of one."""
+        """Crops a single image, in four fifths of the time that a batch of one takes."""
         is_single = isinstance(image, Unread) or goes_one_by_one(image, self.size)
         if type(self) is not RandomResizedCrop or not is_single:
             return super()._of_one(image)
@@ -139,7 +139,7 @@ class RandomResizedCrop(_Crop):
         return torch.from_numpy(crop if crop.base is None else crop.copy())
 
     def _box(self, height: int, width: int, draws: list[float]) -> tuple[float, float, int, int]:
-        """Top, left, height and width. NumPy's calls would cost a tenth of a JPEG's time."""
+        """A random (top, left, height, width). NumPy here would add a tenth to a JPEG's time."""
         (least, most), (narrowest, widest) = self.scale, self.ratio
         for attempt in range(_ATTEMPTS):
             area = height * width * (least + (most - least) * draws[attempt])

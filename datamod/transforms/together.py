@@ -16,15 +16,17 @@ from datamod.transforms.edit import Edit, Size, Unread
 from datamod.transforms.overlays import Boxes, Masks, Overlay
 from datamod.transforms.render import moved_overlays, render
 
-Scene = dict[str, Sample]  # a sample or a batch, with an image and what lies over it
-_ABOVE_FILLS = 1 << 20  # float32, through which masks may pass, is exact up to 16 times this
+Scene = dict[str, Sample]  # a sample or a batch that has an image with masks or boxes
+# Mask values are shifted above this, to tell them from fill values. Masks may pass through float32,
+# which is exact up to 16 times this number.
+_ABOVE_FILLS = 1 << 20
 
 
 class SceneFields(NamedTuple):
     """The names of an image and of the masks and boxes that lie over it."""
 
     image: str
-    masks: dict[str, float]  # each with the value that it ignores
+    masks: dict[str, float]  # each mask's ignore index
     boxes: str | None
     box_values: tuple[str, ...]  # the fields that have a value for each box
 
@@ -34,7 +36,7 @@ class SceneFields(NamedTuple):
 
 
 class OnScene:
-    """Applies a step to a scene. Masks must stay as large as the image; empty boxes are dropped."""
+    """Applies a step to an image, its masks and its boxes. Checks sizes; drops empty boxes."""
 
     def __init__(self, fields: SceneFields, field: str | int | None, transform: Step) -> None:
         self.fields, self.transform = fields, transform
@@ -42,7 +44,7 @@ class OnScene:
 
     def __call__(self, scene: Scene) -> Sample:
         result = self._way(self.transform, self.fields, scene)
-        if self._way is _by_user:  # it may give the sample any form
+        if self._way is _by_user:  # a user's function may return any structure
             return result
         size = _size_of(result[self.fields.image])
         for name in self.fields.masks.keys() & result.keys():
@@ -114,7 +116,8 @@ def _by_torchvision(step: Step, fields: SceneFields, scene: Scene) -> Scene:
     masks = {name: ignore for name, ignore in fields.masks.items() if name in scene}
     if not moves_pixels(step) or {"Lambda", "ToDtype", ""} & set(apply.step_names(step)):
         return _plain(step(_typed(fields, scene)))
-    # It fills a mask's new pixels with 0 or the image's fill, which would read as a class.
+    # torchvision fills a mask's new pixels with 0 or the image's fill, which would read as a class.
+    # So the real values are shifted up, and unshifted pixels get the ignore index.
     raised = {name: scene[name].long() + 2 * _ABOVE_FILLS for name in masks}
     result = _plain(step(_typed(fields, scene | raised)))
     for name, ignore in masks.items():
@@ -124,7 +127,7 @@ def _by_torchvision(step: Step, fields: SceneFields, scene: Scene) -> Scene:
 
 
 def _by_user(step: Step, fields: SceneFields, scene: Scene) -> Sample:
-    """Apply a user's function, with torchvision's types in case it passes the sample on."""
+    """Apply a user's function, giving it tv_tensors in case it calls torchvision's transforms."""
     if not find_spec("torchvision"):
         return step(scene)
     result = step(_typed(fields, scene))
@@ -196,7 +199,7 @@ def _typed(fields: SceneFields, scene: Scene) -> Scene:
 
 
 def _plain(scene: Scene) -> Scene:
-    """The scene in plain tensors. Boxes that are not corners keep the type that says so."""
+    """The scene in plain tensors. Boxes that are not XYXY keep their type, for its format."""
     from torchvision.tv_tensors import TVTensor
 
     return {

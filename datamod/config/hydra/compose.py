@@ -53,7 +53,7 @@ def compose(overrides: Iterable[str] = ()) -> DictConfig:
     given = [overrides] if isinstance(overrides, str) else list(overrides)
     accepted = composer.accept(given, faults)
     config = composer.compose(accepted)
-    # The schema decides on keys that Hydra alone would have refused, and on added root keys.
+    # Check against the schema if a key was force-added with `+`, or a root key is unknown.
     is_forced = any(
         new.startswith("+") and not old.startswith("+") for old, new in zip(given, accepted)
     )
@@ -88,7 +88,7 @@ def _explain(error: HydraException) -> str:
 class Composer:
     """Checks overrides, and composes the config `name` of `folder` (conf/ by default) with them.
 
-    `extra_folder` is that of --config-dir. Hydra's global instance is left alone, so this also
+    `extra_folder` is the value of --config-dir. Hydra's global instance is not used, so this also
     works inside a user's Hydra app.
     """
 
@@ -128,7 +128,7 @@ class Composer:
                 for path in paths:
                     add_search_path(self._loader, "user", str(path))
         unknown = [each.key_or_group for each in parsed if not self._is_known(each, faults)]
-        # The keys of a misspelt option would only add faults that are none.
+        # Skip the keys under a misspelt option, because they would only add spurious errors.
         parsed = [each for each in parsed if each.key_or_group.split(".")[0] not in unknown]
         choices = [str(each.input_line) for each in parsed if self.is_group(each)]
         bases = [self.compose(point) for point in self.points(choices)]
@@ -160,7 +160,7 @@ class Composer:
         return not is_mapping and bool(self.options(override.key_or_group))
 
     def _is_known(self, override: Override, faults: Faults) -> bool:
-        """False if the override chooses an option that does not exist, which joins `faults`."""
+        """Whether the override's option exists, if it names one. If not, `faults` gets an error."""
         group = override.key_or_group
         if group not in registry.GROUPS or override.is_delete() or not self.is_group(override):
             return True

@@ -1,6 +1,6 @@
-"""The data groups inside a user's own Hydra app, at its root or under a key.
+"""Makes datamod's config groups available in a user's own Hydra app, at its root or under a key.
 
-hydra_plugins/datamod_groups.py calls this for the apps that ask. It must not import torch.
+hydra_plugins/datamod_groups.py calls this module for apps that opt in. It must not import torch.
 """
 
 import re
@@ -25,7 +25,7 @@ _Composed = TypeVar("_Composed")
 
 
 class Mounts:
-    """The folders of an app's config tree in which it has asked for the groups; "" is the root."""
+    """The folders of an app's config tree where datamod's groups are mounted; "" is the root."""
 
     def __init__(self, loader: ConfigLoaderImpl) -> None:
         self.folders: list[str] = []
@@ -44,7 +44,7 @@ class Mounts:
     def respell(self, overrides: list[str]) -> list[str]:
         """The overrides with choices such as `data.split=kfold` written as `data/split=kfold`.
 
-        Hydra would store the first as text, which the next `data.split.` key erases.
+        Hydra would store `data.split=kfold` as a string, which a later `data.split.KEY=` erases.
         """
         spellings = {}
         for folder in self.folders:
@@ -58,7 +58,7 @@ class Mounts:
 
         def respelt(override: str) -> str:
             found = re.fullmatch(r"\+*([^=]+)=(?!\s*\{)(.*)", override)
-            if found and found[1].startswith(inner_keys):  # the chosen file lists none of them
+            if found and found[1].startswith(inner_keys):  # the option's config lacks these keys
                 return f"++{override.lstrip('+')}"
             if found and found[1] in spellings:
                 return f"{spellings[found[1]]}={found[2]}"
@@ -72,7 +72,7 @@ class Mounts:
         return OverridesParser.create().parse_overrides(lines)
 
     def checked(self, composed: _Composed) -> _Composed:
-        """What Hydra composed. A config is refused if it overrules a choice or a typed key."""
+        """Returns `composed`. Raises if a config overrules a chosen option or an override."""
         if isinstance(composed, DictConfig):
             for folder in self.folders:
                 for group in registry.DATA_GROUPS:
@@ -88,7 +88,7 @@ def _fault_in(config: DictConfig, folder: str, group: str) -> str | None:
     path, key, choices = _path(folder, group), _key(folder, group), config.hydra.runtime.choices
     if path not in choices:
         moved = [each for each in choices if re.fullmatch(rf"{re.escape(path)}@.*{group}", each)]
-        if not moved:  # it was deleted
+        if not moved:  # the user deleted the group
             return None
         return (
             f"{_path(folder, _NAME)} cannot be moved to another package, as in {moved[0]}.\n"
@@ -120,7 +120,7 @@ def _fault_in(config: DictConfig, folder: str, group: str) -> str | None:
 
 
 def _hidden_loader_key(config: DictConfig, folder: str) -> str | None:
-    """The fault of a typed `loader.KEY` that the DataModule's short `KEY` would hide, or None."""
+    """The error for an override `loader.KEY` that the DataModule's own `KEY` hides, or None."""
     lines: Any = OmegaConf.to_container(config.hydra.overrides.task)  # unresolved
     typed = {key.lstrip("+"): value for key, _, value in (line.partition("=") for line in lines)}
     for name in keys_of(LoaderOptions):
@@ -158,7 +158,7 @@ def _entry(is_root: bool) -> dict[str, Any]:
         "_convert_": "all",
         "seed": "${oc.select:seed,0}",
     }
-    if is_root:  # where the other keys are the app's, and no arguments of ours
+    if is_root:  # the root's other keys belong to the app, and must not reach the DataModule
         call = {_NAME: call | {group: f"${{{group}}}" for group in registry.DATA_GROUPS}}
     return {"defaults": ["_self_", *defaults], **call}
 

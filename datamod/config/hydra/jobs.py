@@ -54,7 +54,7 @@ def check_job(composer: Composer, overrides: list[str], faults: Faults) -> dict[
 def check_without_lightning(
     composer: Composer, overrides: list[str], faults: Faults
 ) -> dict[str, Any] | None:
-    """As `check_job`, but for the arguments of the Trainer, the optimizer and our models."""
+    """As `check_job`, except that Trainer, optimizer and model arguments are left unchecked."""
     with faults.collect():
         config: dict[str, Any] = to_plain(composer.compose(overrides, as_a_job=True))
         quick, trainer, model = dict(config), config.get("trainer"), config.get("model")

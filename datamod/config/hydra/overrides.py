@@ -1,4 +1,4 @@
-"""Errors for two slips on the command line: missing quotes, and a flag that takes an override."""
+"""Clear errors for two command-line mistakes: missing quotes, and an override taken as a path."""
 
 import re
 import shlex
@@ -30,7 +30,7 @@ def parse_override(parser: OverridesParser, line: str) -> Override:
 
 
 def _quoted(line: str) -> str | None:
-    """The override with its value quoted, if that is plainly a text or a list of them."""
+    """The override with its value quoted; None unless that is clearly a string or strings."""
     if not (match := _ASSIGNMENT.fullmatch(line)):
         return None
     value = match["value"]
@@ -47,7 +47,7 @@ def _quoted(line: str) -> str | None:
 def output_file(flag: str, typed: str, suffixes: tuple[str, ...]) -> Path:
     """The path that was `typed` after `flag`, which writes files with these suffixes.
 
-    An override is refused: a flag whose file name was forgotten takes the next argument.
+    An override is refused, because a flag whose file name was forgotten takes the next argument.
     """
     path, match = Path(typed), _ASSIGNMENT.fullmatch(typed)
     known = (*registry.GROUPS, *keys_of(RootOptions))

@@ -21,12 +21,12 @@ from datamod.config.schema.run import RootOptions
 class MadeSource(ConfigSource):
     """A source of Hydra configs that are made in memory.
 
-    They hold plain values, since with typed ones Hydra would stop at the first fault.
+    The configs are untyped, because Hydra stops at the first error in a structured config.
     """
 
     def __init__(self, provider: str, path: str) -> None:
         super().__init__(provider, path)
-        # Made at once: a launcher sends this object to processes whose registry may lack some.
+        # Built now, because a launcher sends this object to processes that may lack some options.
         self._configs = self.make_configs()
         self._groups = {str(up) for each in self._configs for up in PurePosixPath(each).parents}
 
@@ -73,7 +73,7 @@ class CommandSource(MadeSource):
 
 @contextmanager
 def offering_options() -> Iterator[None]:
-    """A context in which new loaders get `CommandSource`. The process's other apps do not."""
+    """A context in which new Hydra config loaders search `CommandSource`. Other apps do not."""
     Plugins.instance().register(CommandSource)
     with searching_last(f"{CommandSource.scheme()}://"):
         yield

@@ -1,1 +1,1 @@
-"""From a dataset's settings to its data: open, split, fit, build and regroup."""
+"""Turns a dataset's settings into its data: open, split, fit, build samples, and pack them."""

@@ -1,4 +1,4 @@
-"""What a checkpoint records about a dataset of files, so that a later run reads it alike."""
+"""What a checkpoint records about a dataset of files, so that later runs preprocess it alike."""
 
 import copy
 import json
@@ -29,9 +29,9 @@ from datamod.pipeline.migrations import (
 from datamod.state_codec import require_version
 
 VERSION = 2
-_SETTLED = ("label", "num_classes")  # in every dataset
-_INHERITED = ("missing", "date_format")  # they say what the cells mean
-_INPUTS = ("input", "text")
+_SETTLED = ("label", "num_classes")  # settings that must match the checkpoint's, for any dataset
+_INHERITED = ("missing", "date_format")  # parsing settings, taken from the checkpoint if unset
+_INPUTS = ("input", "text")  # settings that name the input column
 
 
 class CheckpointRecord:
@@ -40,9 +40,9 @@ class CheckpointRecord:
     `saved` is the `content` of an earlier run's record. By default it comes from dataset.fitted.
     """
 
-    content: State  # JSON values, there once `keep` has been called
-    is_training_data: bool  # whether the record was made for these very rows
-    _is_outdated = False  # a correction has changed the rows since, so they cannot be compared
+    content: State  # JSON values; set by `keep`
+    is_training_data: bool  # whether the open data is what the checkpoint was trained on
+    _is_outdated = False  # a bug fix has changed the rows since the save, so they are not compared
 
     def __init__(self, option: Any, saved: State | None) -> None:
         if saved is None and option.fitted is not None:
@@ -51,10 +51,10 @@ class CheckpointRecord:
             require_version(saved, VERSION, "dataset")
             saved = in_todays_form(saved)
         self.saved, self.is_restored = saved, saved is not None
-        self.option = option if saved is None else _as_recorded(option, saved)  # to read with
+        self.option = option if saved is None else _as_recorded(option, saved)  # for the reader
 
     def keep(self, reader: DatasetReader, fitted: Fitted | None = None) -> None:
-        """Fills in `content`, with the reader's data and what was `fitted` or else saved."""
+        """Sets `content` from the reader's data, and from the saved fit or else `fitted`."""
         content = self.saved or _new_record(self.option, reader, fitted or {})
         self._reader = reader
         self.content = {**content, "version": VERSION, "data": _identity(self.option, reader)}
@@ -72,7 +72,7 @@ class CheckpointRecord:
         )
 
     def confirm(self) -> None:
-        """Notes that a checkpoint which was loaded later holds this very record."""
+        """Marks the record as restored, because a checkpoint loaded later has an equal one."""
         self._trained_on = self.content["data"]
         self.is_restored = self.is_training_data = True
 
@@ -92,7 +92,7 @@ class CheckpointRecord:
             )
 
     def doubt(self, split: str, reader: DatasetReader) -> str | None:
-        """A warning if results on the split may mislead, as the data or its fit is another one."""
+        """A warning if the data or its preprocessing may differ from training's, or else None."""
         if self.is_restored:
             name = self.content["data"]["name"]
             if split == "predict" or self.is_training_data or name != self._trained_on["name"]:
@@ -115,7 +115,7 @@ class CheckpointRecord:
 
 def _new_record(option: DatasetOptions, reader: DatasetReader, fitted: Fitted) -> State:
     try:
-        fitted = json.loads(json.dumps(fitted))  # as a later run will find it
+        fitted = json.loads(json.dumps(fitted))  # the form in which a later run will load it
     except TypeError as error:
         raise ConfigError(
             f"A checkpoint cannot keep what {type(reader).__name__}.fit returns: {error}.\n"
@@ -124,7 +124,7 @@ def _new_record(option: DatasetOptions, reader: DatasetReader, fitted: Fitted) -
     if reader.labels and reader.labels.several and not isinstance(reader, ComposedReader):
         fitted[SEVERAL] = reader.labels.several._asdict()
     keys = (*_SETTLED, *reader.settled)
-    if option.name in registry.built_in_options("dataset"):  # others may mean more by these names
+    if option.name in registry.built_in_options("dataset"):  # plugins may use these keys otherwise
         keys = (*keys, *_INHERITED, *_INPUTS)
     return {
         "version": VERSION,
@@ -144,7 +144,7 @@ def _identity(option: DatasetOptions, reader: DatasetReader) -> State:
 
 
 def _as_recorded(option: Any, record: State) -> Any:
-    """The dataset's options with those that the record hands on. Refuses conflicting ones."""
+    """The dataset's options, completed from the record. Refuses options that contradict it."""
     if record["dataset"] != option.name:
         raise StateError(
             f"The checkpoint was trained on dataset={record['dataset']}, but now "
@@ -170,7 +170,7 @@ def _as_recorded(option: Any, record: State) -> Any:
     for key in _INHERITED:
         if then.get(key) is not None and getattr(option, key) is None:
             setattr(option, key, then[key])
-    for key in _INPUTS:  # the record has the name, and a file of one column may lack it
+    for key in _INPUTS:  # the record names the column; a one-column file may lack that name
         if then.get(key) is not None and getattr(option, key) == then[key] and key not in settled:
             setattr(option, key, None)
     return option

@@ -7,11 +7,11 @@ import numpy as np
 
 from datamod.datasets.reader import DatasetReader
 
-_AT_ONCE = 1 << 18  # values
+_AT_ONCE = 1 << 18  # label values hashed at a time
 
 
 def data_digest(reader: DatasetReader) -> str:
-    """A hash of the row count, the files' checksums and all labels. A copy has the same one."""
+    """A hash of the row count, the files' checksums and all labels. Copies of data hash alike."""
     digest = hashlib.sha256(b"%d:" % (reader.size or 0))
     for piece in reader.fingerprint():
         digest.update(piece)
@@ -21,7 +21,7 @@ def data_digest(reader: DatasetReader) -> str:
 
 
 def label_blocks(reader: DatasetReader) -> Iterator[np.ndarray]:
-    """The labels in blocks of rows, as they may be mapped from a large file."""
+    """Yields the labels in chunks, because they may be memory-mapped from a large file."""
     if reader.labels is not None:
         values = reader.labels.values
         step = max(_AT_ONCE // max(values[:1].size, 1), 1)

@@ -1,4 +1,4 @@
-"""`SplitData` and its kinds: a dataset with its split and its samples, ready for loaders."""
+"""`SplitData` and its subclasses: a dataset with its split, from which loaders are built."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -34,17 +34,17 @@ class CountsTokens(Protocol):
 class SplitData:
     """A dataset, the rows of each split, and what is known of its samples.
 
-    `split` works out those rows. It is called only when they are needed, since data that is only
+    `split` computes those rows. It is called only when they are needed, because data that is only
     predicted on may be impossible to split.
     """
 
     fields: dict[str, FieldSpec] = {}  # noqa: RUF012  (empty if the samples are only looked at)
     members: Mapping[str, "SplitData"] = {}  # a mixture's parts
     member_samplers: Mapping[str, Options] = {}  # the settings of each part's own sampler
-    record: CheckpointRecord | None = None  # None if nothing is fitted
-    parts: dict[str, Any]  # datasets, as the reader gave them
-    dataset: Any  # all parts in one; of streams, the training stream
-    samples: FieldScanner  # of `dataset`
+    record: CheckpointRecord | None = None  # the dataset's entry in checkpoints, if it has one
+    parts: dict[str, Any]  # the reader's datasets, by split name
+    dataset: Any  # all of `parts` concatenated; for streams, the training stream
+    samples: FieldScanner  # inspects the samples of `dataset`
 
     def __init__(self, source: Source, split: Callable[[], Parts]) -> None:
         self.source, self.reader, self.option = source, source.reader, source.option
@@ -84,7 +84,7 @@ class SplitData:
 
     @property
     def regrouped(self) -> "SplitData":
-        """What the loaders draw: this, or the packs or windows that each split's rows make."""
+        """The data that loaders draw from: `self`, or its rows regrouped as packs or windows."""
         if self._regrouped is None:
             self._regrouped = self._regroup()
         return self._regrouped
@@ -103,7 +103,7 @@ class SplitData:
 
     @property
     def input_state(self) -> Fitted:
-        """What was fitted to the first input."""
+        """The fitted preprocessing state of the first input field, such as its vocabulary."""
         fields = self.fitted.get("fields") if self.declared else None
         return next(iter(fields.values()))["state"] if fields else self.fitted
 
@@ -114,7 +114,7 @@ class SplitData:
 
     @property
     def input(self) -> FieldSpec:
-        """The spec of the first input. If none is declared, that of an array padded with 0."""
+        """The `FieldSpec` of the first input, or a default one if no input is declared."""
         return self.fields.get(self.field_name("input") or "", FieldSpec("input"))
 
     def field_name(self, role: str) -> str | None:
@@ -137,7 +137,7 @@ class SplitData:
 
     @property
     def is_corrected(self) -> bool:
-        """Whether release 0.1 gave the loaders other rows from this very data."""
+        """Whether a bug fix since release 0.1 has changed the rows that this data gives."""
         return self.regrouped.reader.corrected or self.reader.corrected
 
     @property
@@ -152,7 +152,7 @@ class SplitData:
         return [f"columns: {use.in_words()}"] if any(use) else []
 
     def training_tokens(self) -> Indices | None:
-        """The real tokens in each training row; None unless the input is tokens."""
+        """The number of tokens in each training row, without padding; None for other inputs."""
         if self.input.kind != "tokens":
             return None
         rows, field = np.asarray(self.rows["train"]), self.field_name("input") or ""
@@ -208,7 +208,7 @@ class ReadyData(SplitData):
 
 
 class FileData(SplitData):
-    """A dataset of files, read with what its `record` has fitted."""
+    """A dataset of files, read with the fitted preprocessing in its `record`."""
 
     def __init__(
         self, source: Source, split: Callable[[], Parts], record: CheckpointRecord
@@ -229,7 +229,7 @@ class FileData(SplitData):
     @property
     def notes(self) -> list[str]:
         notes = super().notes
-        if self._regrouped not in (None, self):  # notes are no reason to split
+        if self._regrouped not in (None, self):  # asking for notes must not trigger the split
             notes += self.regrouped.notes
         if (labels := self.reader.labels) is None:
             return notes

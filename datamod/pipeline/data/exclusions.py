@@ -1,7 +1,7 @@
 """The rows that dataset.exclude lists, checked against the data that the list was made for.
 
 A list names rows by their numbers, which mean other rows once the data has changed. So
-`datamod suspects` writes the data's checksum on each line, and a list that has one is held to it.
+`datamod suspects` writes the data's checksum on each line, and any such checksum must match.
 """
 
 import hashlib
@@ -25,7 +25,7 @@ from datamod.pipeline.data.source import ReadySource, Source
 def excluded_rows(
     given: list[int] | tuple[int, ...] | Location, sources: Collection[Source]
 ) -> Indices:
-    """Return the ascending rows that a list names, or the column `row` of a file.
+    """Return the sorted row numbers in `given`: a list, or a file with a column `row`.
 
     `sources` is the dataset, or the parts of a mixture, whose rows are numbered end to end.
     """
@@ -38,14 +38,14 @@ def excluded_rows(
 
 
 def data_checksum(sources: Collection[Source]) -> str:
-    """Return a short checksum of the data. Lists store it, so what goes into it must not change."""
+    """Return a short checksum of the data. Users' lists store it, so its inputs must not change."""
     digest = hashlib.sha256()
     for source in sources:
         digest.update(data_digest(source.reader).encode())
         # A user's own dataset has no files, so its length and its classes are all that is known.
         if isinstance(source, ReadySource) and source.classes:
             digest.update(source.classes.codes.astype("<i8").tobytes())
-    return f"v1-{digest.hexdigest()[:10]}"  # the version also keeps it text in a spreadsheet
+    return f"v1-{digest.hexdigest()[:10]}"  # the prefix keeps spreadsheets from making it a number
 
 
 def _checked_rows(file: Location, sources: Collection[Source]) -> Indices:
@@ -72,7 +72,7 @@ def _checked_rows(file: Location, sources: Collection[Source]) -> Indices:
 
 def _read_columns(file: Location) -> dict[str, np.ndarray]:
     """Return the file's column `row`, and `path` and `checksum` if it has them."""
-    from datamod.datasets.tables.io.read import read_page  # it brings pyarrow
+    from datamod.datasets.tables.io.read import read_page  # imports pyarrow
     from datamod.datasets.tables.io.sheet import Sheet
 
     option = TabularOptions(header=True)

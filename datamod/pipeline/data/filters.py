@@ -1,4 +1,4 @@
-"""dataset.where, train_where and exclude: leaving out rows once the split is made."""
+"""Applies the row filters dataset.where, train_where and exclude, after the split is made."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -19,12 +19,12 @@ from datamod.pipeline.data.source import Source
 from datamod.pipeline.split import as_times
 
 Stretch = Callable[[int, int], np.ndarray]  # (start, stop) -> a value for each of those rows
-_AT_ONCE = 1 << 16  # rows
+_AT_ONCE = 1 << 16  # rows tested at a time
 
 
 @runtime_checkable
 class ReadsStretches(Protocol):
-    """Rows that give a column a range at a time, as they are too many to hold all of it."""
+    """A row store that reads a column by ranges of rows, because the whole column is too large."""
 
     def stretches(self, key: str, name: str) -> Stretch: ...
 
@@ -38,7 +38,7 @@ def filtered_columns(option: Options) -> list[str]:
 def filtered(parts: Parts, source: Source, record: CheckpointRecord | None) -> Parts:
     """The splits without the rows that the filters leave out. No row changes its split.
 
-    On other data than a checkpoint was trained on, dataset.exclude does not apply.
+    dataset.exclude is ignored if the data is not what the checkpoint was trained on.
     """
     option = source.option
     if not isinstance(option, FilterOptions):
@@ -123,7 +123,7 @@ def _require_faults_left_out(source: Source, excluded: Indices) -> None:
 
 
 def _still_in(source: Source, rows: Indices) -> Indices:
-    """Those of the ascending `rows` that dataset.where keeps."""
+    """The rows among the ascending `rows` that dataset.where keeps."""
     for name, condition in (source.option.where or {}).items():
         if len(rows):
             rows = rows_where(rows, _condition(source, "dataset.where", name, condition))
@@ -187,13 +187,13 @@ class _Condition:
             return values == wanted
         if isinstance(value, str):
             return column == value
-        # YAML has made a number or a truth of what the file has as text, such as 007 or True.
+        # YAML has parsed as a number or a boolean what the file holds as text, such as 007 or True.
         spelled = bare_number(str(value).lower())
         words = {word for word in set(column.tolist()) if bare_number(str(word).lower()) == spelled}
         return np.fromiter(map(words.__contains__, column.tolist()), bool, len(column))
 
     def _ordered(self, column: np.ndarray, value: Cell) -> tuple[np.ndarray, Cell]:
-        """The column as numbers or times, and the value as one of those."""
+        """The column and the value in comparable types: both numbers, or both times."""
         if column.dtype.kind in "OUS":
             raise ConfigError(
                 f"{self._key} is text, which has no min or max.\nList its values, or write all its "
@@ -203,7 +203,7 @@ class _Condition:
             return column, as_times(self._key, np.array([value]))[0]
         number = _as_number(value) if isinstance(value, str) else value
         if column.dtype.kind != "M" and isinstance(number, int | float):
-            if number % 1:  # 0.1 is found among values that were stored as float32
+            if number % 1:  # so that 0.1 matches a cell that was stored as float32
                 column = np.where(column == np.float32(number), number, column.astype(float))
             return column, number
         kind = "a date such as 2024-01-31" if column.dtype.kind == "M" else "a number"

@@ -13,23 +13,23 @@ from datamod.errors import ConfigError, DataWarning
 from datamod.pipeline.data.checkpoint_record import label_in
 from datamod.pipeline.migrations import in_todays_form
 
-_NO_INPUTS = ("label", "mask", "boxes", "number", "raw")
+_NO_INPUTS = ("label", "mask", "boxes", "number", "raw")  # kinds of field that inherit nothing
 
 
 def with_inputs_of(earlier: State, record: State) -> State:
-    """A `CheckpointRecord.content`, with what the earlier one has fitted to the inputs."""
+    """A copy of the checkpoint `record` whose inputs take their fitted state from `earlier`."""
     earlier, merged = in_todays_form(earlier), copy.deepcopy(dict(record))
     for each in [merged, *merged.get("parts", {}).values()]:
         names = {each.get("dataset"), earlier.get("dataset")}
         if names <= {None, *built_in_options("dataset")}:
             then, now = _inputs(earlier), _inputs(each)
-            if len(then) == len(now) == 1:  # presets name it after their kind
+            if len(then) == len(now) == 1:  # built-in datasets name the input after its kind
                 then = dict(zip(now, then.values()))
             if then.keys() != now.keys():
                 raise _misfit(f"had the inputs {', '.join(then)}, and this has {', '.join(now)}")
             for name, field in now.items():
                 _inherit(then[name], field)
-        elif len(names) == 1:  # only its own reader knows what that means
+        elif len(names) == 1:  # a plugin's fitted state is opaque, so it is copied whole
             each["fitted"] = earlier["fitted"]
         elif each.get("fitted") or earlier.get("fitted"):
             raise _misfit(f"was fitted to dataset={earlier.get('dataset', 'custom')}")

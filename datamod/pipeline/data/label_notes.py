@@ -1,15 +1,15 @@
-"""The notes that tell the user how the labels were understood."""
+"""Messages that tell the user whether the labels were read as classes or regression targets."""
 
 import numpy as np
 
 from datamod.datasets.file_labels import Labels, MultiLabelInfo
 from datamod.indices import Indices
 
-_AT_ONCE = 1 << 18  # rows
+_AT_ONCE = 1 << 18  # rows read at a time
 
 
 def distinct_values(values: np.ndarray, rows: Indices) -> np.ndarray:
-    """The values in these rows, with few repeats. The rows may be too many to index at once."""
+    """The values in `rows`, deduplicated chunk by chunk to save memory, so some may repeat."""
     starts = range(0, max(len(rows), 1), _AT_ONCE)
     return np.concatenate([np.unique(values[rows[at : at + _AT_ONCE]]) for at in starts])
 
@@ -26,7 +26,7 @@ def _several_note(several: MultiLabelInfo, values: np.ndarray) -> str:
 
 
 def notes_on_kind(labels: Labels, is_usable: np.ndarray | None) -> list[str]:
-    """Notes on what was guessed: whether the label is classes, a quantity or multi-label."""
+    """Messages on what the label was guessed to be: classes, a regression target or multi-label."""
     labelled = slice(None) if is_usable is None else is_usable
     if labels.several:
         return [_several_note(labels.several, labels.values[labelled])]

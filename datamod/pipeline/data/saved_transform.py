@@ -24,7 +24,7 @@ def is_unset(option: TransformOptions) -> bool:
 
 
 def as_saved(option: TransformOptions) -> State:
-    """The transform's keys as JSON values. Of a step, only the name of its class is kept."""
+    """The transform's settings as JSON values. A step object is saved as its class name only."""
     text = json.dumps(given_keys(option), default=lambda step: {"_target_": type(step).__name__})
     return dict(json.loads(text))
 
@@ -34,7 +34,7 @@ def fitted_transform(path: Location, state: Mapping[str, Any] | None = None) -> 
     saved = state or state_in(path)
     keys, config = saved.get("transform"), Path(path).expanduser().parent / ".." / "config.yaml"
     if state is None and is_old(saved["dataset"]) and config.is_file():
-        keys = yaml.safe_load(config.read_bytes()).get("transform")  # release 0.1 kept it only here
+        keys = yaml.safe_load(config.read_bytes()).get("transform")  # 0.1 saved it only there
     keys = _without_code(keys or "none", path)
     option = read_option("transform", keys, faults := Faults())
     faults.raise_if_any()

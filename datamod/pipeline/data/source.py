@@ -1,4 +1,4 @@
-"""`Source`: a dataset that is open, with its labels and columns, but not yet split."""
+"""`Source`: an opened dataset, whose labels and columns are read by splits and samplers."""
 
 import copy
 import logging
@@ -33,17 +33,17 @@ log = logging.getLogger(__name__)
 
 
 class Source:
-    """A reader, wrapped to answer what splits and samplers ask about its rows.
+    """A wrapper of a `DatasetReader` that gives the labels, columns and usable rows.
 
     Args:
         option: the dataset's settings.
         scanning: the loader arguments for a pass over the samples, if a column needs one.
-        takes_any_row: whether the split may take its rows from any of the dataset's own parts.
+        takes_any_row: whether the split may reassign rows of the files' own val and test parts.
     """
 
-    samples: FieldScanner | None = None  # once they can be read
+    samples: FieldScanner | None = None  # set once the samples are built
     has_found_classes = False  # `classes` has been worked out from the samples
-    clusters: Indices  # each row's cluster of near copies, once split.by=similar has asked
+    clusters: Indices  # each row's cluster of near-duplicates; set only for split.by=similar
 
     def __init__(
         self,
@@ -57,13 +57,13 @@ class Source:
         self.takes_any_row = takes_any_row
         self.size = reader.size or 0
         self.is_stream = reader.size is None
-        self.is_usable = self._find_usable()  # None if every row is
+        self.is_usable = self._find_usable()  # a mask of the rows; None if all are usable
         self.excused: dict[str | int, np.ndarray] = {}  # by column, rows that may lack a value
         self.split_notes: list[str] = []
 
     @property
     def store(self) -> Any:
-        """The reader's `Rows`, or else the reader. It may offer quicker ways through the rows."""
+        """The reader's row store (`Rows`), or else the reader. Callers probe it for fast paths."""
         return self.reader.rows if isinstance(self.reader, ComposedReader) else self.reader
 
     @property
@@ -71,13 +71,13 @@ class Source:
         """The usable rows of train, val and test as the files give them, before any split."""
         none = np.arange(0)
         parts = {"val": none, "test": none, **(self.reader.parts or {})}
-        if "train" not in parts:  # held-out parts alone lend their rows, so they can be described
+        if "train" not in parts:  # with no train part, all rows stand in, for `Info`
             parts["train"] = np.arange(self.size)
         return self.only_usable({part: rows_as_given(parts[part]) for part in PARTS})
 
     @cached_property
     def own_size(self) -> int:
-        """How many values a per-row setting needs: those of a leading train part, or of all."""
+        """The length of per-row settings: the train part's size if it is first, or else `size`."""
         train = rows_as_given((self.reader.parts or {}).get("train", ()))
         ends = train[-1:] if isinstance(train, RowSet) else train
         is_first = len(train) > 0 and ends.max() == len(train) - 1
@@ -109,14 +109,14 @@ class Source:
         return not labels.classes and is_named and not labels.is_multilabel
 
     def column(self, key: str, field: ColumnRef, whole: bool = False) -> np.ndarray:
-        """The column that `field` names or is, for the first `own_size` rows, or all if `whole`."""
+        """The column `field` (a name, or the values) for `own_size` rows, or all if `whole`."""
         size = self.size if whole else self.own_size
         if not isinstance(field, str | int):
             return given_column(key, field, size)
         values = self._named_column(key, field)[:size]
         if self.is_usable is None and field not in self.excused:
             return values
-        # Gaps in rows that are dropped anyway must not be refused.
+        # Dropped rows take a usable row's value, so that their missing values cause no error.
         is_usable = np.ones(self.size, bool) if self.is_usable is None else self.is_usable.copy()
         is_usable[self.excused.get(field, [])] = False
         is_usable = is_usable[:size]
@@ -177,7 +177,7 @@ class ReadySource(Source):
         super().__init__(*arguments, **keys)
         self.parts, self.dataset = datasets_of(self, self.reader.dataset({}))
         self.samples = self.scanner(self.dataset)
-        self._awaits_classes = False  # the notes were given before the parts could be compared
+        self._awaits_classes = False  # `notes` ran before the classes were known
 
     @cached_property
     def classes(self) -> Classes | None:
@@ -204,13 +204,13 @@ class ReadySource(Source):
         return self.column(key, field, whole)
 
     def notes(self) -> list[str]:
-        """Notes on classes that the parts do not share. Those that need a scan are logged later."""
+        """Messages on classes that the splits do not share. Any that need a scan come later."""
         if self.option.num_classes == 0:
             return []
         notes, label = renumbered_classes(self.parts), self.option.label
         if notes or self.is_stream or len(self.parts) == 1:
             return notes
-        if not isinstance(label, str | int | None):  # it gives the training part's labels only
+        if not isinstance(label, str | int | None):  # a list of labels covers only train
             return []
         listed = {part: labels_at_hand(dataset, label) for part, dataset in self.parts.items()}
         held = {part: values for part, values in listed.items() if values is not None}
@@ -224,7 +224,7 @@ class ReadySource(Source):
             return self._own_samples
         if "test" not in self.parts:
             return self.samples
-        # A test part often has no labels, or stand-ins such as -1.
+        # A test part often has no labels, or placeholders such as -1.
         if "val" in self.parts or self._own_samples is self.samples:
             return self.scanner(ConcatDataset(list(self.parts.values())[:-1]))
         return self._own_samples
@@ -241,9 +241,9 @@ class ReadySource(Source):
 
 
 def open_reader(option: Options, context: ReadContext) -> DatasetReader:
-    """Builds the dataset's reader. If that cannot read URLs, it is given local copies."""
+    """Builds the dataset's reader. A reader that cannot open URLs is given local copies."""
     builder = builder_of("dataset", option.name)
-    misread: list[str] = []  # URLs of which release 0.1 took other files
+    misread: list[str] = []  # URLs that release 0.1 resolved to other files
     reads_urls = getattr(builder, "reads_urls", False)  # a builder may be a plain function
     reader: DatasetReader = builder(
         option if reads_urls else with_local_files(option, misread), context
@@ -259,7 +259,7 @@ def open_reader(option: Options, context: ReadContext) -> DatasetReader:
 
 
 def datasets_of(source: Source, given: Any) -> tuple[dict[str, Any], Any]:
-    """The result of `reader.dataset` by part, and joined. Of streams, the second is train's."""
+    """The reader's datasets by split, and their concatenation (for streams, the train stream)."""
     parts = dict(given) if isinstance(given, Mapping) else {"train": given}
     if source.is_stream:
         return parts, parts["train"]

@@ -1,4 +1,4 @@
-"""The steps from a dataset's settings to its data: open, split, fit and build."""
+"""Turns a dataset's settings into `SplitData` in four steps: open, split, fit and build."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -27,12 +27,12 @@ class Opened(NamedTuple):
     """A dataset that is open, and its record for checkpoints."""
 
     source: Source
-    record: CheckpointRecord | None  # None for a dataset that comes ready-made
+    record: CheckpointRecord | None  # None for a user's own dataset object
 
 
 @dataclass(frozen=True)
 class Opener:
-    """Opens the datasets of one run. `scanning` is as in `Source`."""
+    """Opens the datasets of one run. `scanning` has the loader arguments for scans of samples."""
 
     context: ReadContext
     scanning: dict[str, Any]
@@ -40,7 +40,7 @@ class Opener:
     def __call__(
         self, settings: Settings, saved: State | None, classes: list[Cell] | None = None
     ) -> Opened:
-        """Opens one. `saved` is a checkpoint's record, and `classes` are those of a mixture."""
+        """Opens a dataset. `saved` is a checkpoint's record; `classes` are a mixture's classes."""
         record = CheckpointRecord(settings.dataset, saved) if settings.reads_files else None
         option, saved = (record.option, record.saved) if record else (settings.dataset, None)
         context = replace(
@@ -76,7 +76,7 @@ class LazySplit:
             if is_similar := splits_by_near_copies(self._options, source):
                 cluster([source])
             rows = make_split(self._options, source)
-            # Without a train part, the held-out rows only stand in for one.
+            # Without a train part, "train" only repeats held-out rows, so the overlap is expected.
             if is_similar and "train" in (source.reader.parts or PARTS):
                 (rows,) = on_one_side([(source, rows)])
             self._rows = filtered(rows, source, record)
@@ -84,7 +84,7 @@ class LazySplit:
 
 
 def fit(opened: Opened, split: Split) -> None:
-    """Fits the reader to the training rows, unless a checkpoint has its fit, and records that."""
+    """Records the reader's preprocessing: from the checkpoint, or fitted to the training rows."""
     source, record = opened
     if record is not None and record.saved is not None:
         record.keep(source.reader)

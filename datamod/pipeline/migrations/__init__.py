@@ -1,7 +1,7 @@
 """Reading the dataset's record in a checkpoint of release 0.1, which has version 1.
 
 Version 2 has another digest, which covers every file. An old record is checked by the old digest
-where that can still be worked out, and else by its number of rows.
+where that digest can still be computed, and otherwise by its number of rows.
 """
 
 import hashlib
@@ -18,8 +18,8 @@ from datamod.datasets.reader import DatasetReader
 from datamod.indices import spread
 from datamod.pipeline.data.data_digest import label_blocks
 
-_OF_WHOLE_FILES = ("table", "text", "chat", "series", "arrays")
-_PIECE = 16 << 10
+_OF_WHOLE_FILES = ("table", "text", "chat", "series", "arrays")  # version 1 sampled each file
+_PIECE = 16 << 10  # bytes that version 1 hashed at each sampled offset
 
 
 def is_old(state: object) -> bool:
@@ -31,14 +31,14 @@ def in_todays_form(record: State) -> State:
     """The record in version 2's form, which has a state for each field."""
     if not is_old(record) or "fields" in record["fitted"]:
         return record
-    from datamod.pipeline.migrations.fitted import MIGRATIONS  # it brings the readers
+    from datamod.pipeline.migrations.fitted import MIGRATIONS  # imports the readers
 
     migrate = MIGRATIONS.get(record["dataset"])
     return {**record, "fitted": migrate(record)} if migrate else record
 
 
 def has_fit_of_version_1(record: State, now: State) -> bool:
-    """Whether the record `now` has all that the old `record` has fitted. It may have more."""
+    """Whether the record `now` contains all the fitted state of the old `record`."""
     record = in_todays_form(record)
     is_alike = all(record[key] == now[key] for key in ("dataset", "classes"))
     return is_alike and _holds(now["fitted"], record["fitted"])
@@ -66,7 +66,7 @@ def is_data_of_version_1(record: State, reader: DatasetReader) -> bool:
 
 
 def _fingerprint(dataset: str, reader: Any) -> Iterable[bytes] | None:
-    """What version 1 hashed of such a dataset, or None if that cannot be worked out any more."""
+    """The bytes that version 1 hashed for this dataset, or None if they cannot be reproduced."""
     if dataset == "shards":
         return [reader.rows.first_digest()]
     if dataset in ("image_folder", "audio_folder"):

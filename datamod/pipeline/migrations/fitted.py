@@ -1,4 +1,4 @@
-"""Converting what version 1 fitted, with other keys for each dataset, to a state for each field."""
+"""Converts the fitted preprocessing in checkpoints of release 0.1 to today's per-field layout."""
 
 from collections.abc import Callable
 from functools import partial
@@ -70,7 +70,7 @@ def _chat(record: State) -> Fitted:
 
 
 def _listed_files(record: State, kind: str = "image", key: str = "size") -> Fitted:
-    """For a folder of images or clips, whose field of that `kind` has fitted `key`."""
+    """Converts a folder of images or clips. `key` names the value fitted for its field `kind`."""
     fitted = record["fitted"]
     state = {key: fitted[key], "channels": fitted["channels"]}
     fields = {kind: {"keys": {"kind": kind}, "state": state}} | _label_field(record)
@@ -131,7 +131,7 @@ def _shards(record: State) -> Fitted:
         fields = {input: {"keys": terse(keys), "state": {"pad_id": None} | state}}
     else:
         fields = {name: _as_stored(name, chosen[name][1], fitted) for name in (input, *chosen)}
-    # The run goes on with a compressed file as one block, and with single rows held out.
+    # A resumed run still reads a compressed file as one block, and holds out rows, not blocks.
     order = fitted["order"] | {"whole_up_to": None, "holds_out_blocks": None}
     return {"rows": {"order": order}, "fields": fields | _label_field(record)}
 

@@ -1,1 +1,1 @@
-"""`dataset=mixture`: each part is read, split and packed by itself, and then they are joined."""
+"""`dataset=mixture`: several datasets ("parts"), each read, split and packed, and then joined."""

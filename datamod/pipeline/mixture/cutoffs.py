@@ -35,7 +35,7 @@ def with_one_cutoff(settings: Settings, parts: Mapping[str, Source]) -> dict[str
 
 
 def _times(settings: Settings, parts: Mapping[str, Source]) -> dict[str, np.ndarray]:
-    """The training rows' times in each part that has no split or held-out files of its own."""
+    """The times of the training rows, for each part without its own split or held-out files."""
     option, times = settings.split, {}
     if option.name != "time" or option.cutoff is not None or option.test_cutoff is not None:
         return {}

@@ -1,4 +1,4 @@
-"""`Mixture`, the `SplitData` of several datasets that are joined end to end."""
+"""`Mixture`: several datasets ("parts"), concatenated and presented to loaders as one."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class Mixture(SplitData):
-    """The rows of its `members` end to end. If they are packed, each is packed by itself."""
+    """The concatenated rows of its `members`. Sequence packing is done within each member."""
 
     record: MixtureRecord | None
 
@@ -107,7 +107,7 @@ class _ReadyParts(ReadySource):
         codes = np.zeros(self.size, np.int64)
         for each, span in zip(own, self.reader.spans.values()):
             renumbered = np.array([places[value] for value in each.values])[each.codes]
-            codes[span.start :][: len(renumbered)] = renumbered  # a test part's may not be read
+            codes[span.start :][: len(renumbered)] = renumbered  # test labels may be unread
         self.has_found_classes = True
         return Classes(codes, values)
 
@@ -122,7 +122,7 @@ def of_each(parts: Mapping[str, Part], ask: Callable[[Part], T]) -> dict[str, T]
 
 
 def require_comparable_classes(own: Mapping[str, list[Cell]]) -> None:
-    """Refuses parts of which one names its classes and another numbers them."""
+    """Raises if one part's classes are names and another part's are numbers."""
     by_kind = {isinstance(classes[0], str): name for name, classes in own.items()}
     if len(by_kind) > 1:
         named, numbered = by_kind[True], by_kind[False]

@@ -1,4 +1,4 @@
-"""Checks that a mixture's parts give samples of one kind, and the fields that they share."""
+"""Checks that the datasets ("parts") of a mixture are compatible, and finds their shared fields."""
 
 from collections.abc import Mapping
 from typing import NoReturn
@@ -29,7 +29,7 @@ def shared_fields(parts: Mapping[str, SplitData]) -> dict[str, FieldSpec]:
 
 
 def require_one_kind(parts: Mapping[str, SplitData], resizes: bool) -> None:
-    """Refuses parts whose samples differ in fields or shapes. With `resizes`, images may."""
+    """Refuses parts whose samples differ in fields or shapes. `resizes` exempts image sizes."""
     forms = {name: _form(part, resizes) for name, part in parts.items()}
     _require_equal(forms, _ALIKE)
 
@@ -57,7 +57,7 @@ def require_one_meaning(parts: Mapping[str, SplitData]) -> None:
         for name, part in parts.items()
     }
     _require_equal(words, "Set dataset.tokenizer once, for all parts")
-    # An old record of a chat has no fingerprint, and was checked in its time.
+    # Old checkpoints of chats have no tokenizer fingerprint; their own run checked the tokenizer.
     states = {
         n: part.input_state for n, part in parts.items() if part.input_state.get("fingerprint")
     }
@@ -91,7 +91,7 @@ def _joined(specs: list[FieldSpec]) -> FieldSpec:
     if None not in shapes:
         shape = tuple(n[0] if len(set(n)) == 1 else None for n in zip(*filter(None, shapes)))
     codes = tuple(map(max, zip(*(spec.codes for spec in specs))))
-    # An id that is free in one file of ids may be a token in another.
+    # A pad id that is unused in one token file may be a real token in another.
     pad = first.pad if all(spec.pad == first.pad for spec in specs) else None
     return first._replace(shape=shape, codes=codes, pad=pad)
 

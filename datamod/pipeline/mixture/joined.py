@@ -1,4 +1,4 @@
-"""The reader of a mixture, which joins its parts' readers end to end."""
+"""The reader of a mixture, which concatenates the readers of its datasets ("parts")."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -20,10 +20,10 @@ from datamod.sources.views import Transformed
 
 
 class Joined(DatasetReader):
-    """A reader of the rows of all `members`. `spans` has the range of rows of each."""
+    """A reader of the rows of all `members`. `spans` maps each member to its range of rows."""
 
     size: int
-    uses_cache = True  # each part sees to that
+    uses_cache = True  # each part caches its own samples
 
     def __init__(self, members: Mapping[str, SplitData]) -> None:
         self.members = members
@@ -44,7 +44,7 @@ class Joined(DatasetReader):
             self.truncation = _totals(cuts) | {"max_length": max(c["max_length"] for c in cuts)}
 
     def dataset(self, fitted: Fitted) -> Any:
-        """All samples. Beside a corpus, which has no labels until packed, a chat drops its own."""
+        """All samples. Chats drop their labels if mixed with a corpus, which has none unpacked."""
         parts = self.members.values()
         has_corpus = any(part.fields.keys() == {"input_ids"} for part in parts)
         return ConcatDataset(
@@ -119,7 +119,7 @@ class JoinedGroups(Joined, Groups):
                 total["waste"] = total["padding"] / (total["padding"] + total["tokens"])
 
     def rows_in(self, row: int) -> Indices:
-        first = 0  # of the part, among the source's rows
+        first = 0  # the part's first row in the mixture, before packing
         for groups, span in zip(self._groups, self.spans.values()):
             if row in span:
                 return first + groups.rows_in(row - span.start)

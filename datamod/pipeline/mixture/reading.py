@@ -1,4 +1,4 @@
-"""Opening and fitting a mixture's parts together, so that classes and ids mean the same in all."""
+"""Opens and fits a mixture's datasets ("parts") together, so that class and token ids agree."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -42,7 +42,7 @@ def read_mixture(settings: Settings, saved: State | None, open_data: Opener) -> 
 
 
 def _open_parts(settings: Settings, saved: State | None, open_data: Opener) -> dict[str, Opened]:
-    """Opens the parts. One whose classes are not those of all is opened again with those."""
+    """Opens the parts, and reopens any whose classes differ from the union of all classes."""
 
     def open_part(name: str, classes: list[Cell] | None = None) -> Opened:
         with naming_the_part(name):
@@ -57,7 +57,7 @@ def _open_parts(settings: Settings, saved: State | None, open_data: Opener) -> d
         require_comparable_classes(own)
         classes = all_classes(list(own.values()))
         if any(part.source.reader.target_classes for part in opened.values()):
-            classes = list(dict.fromkeys(chain(*own.values())))  # so that a background stays 0
+            classes = list(dict.fromkeys(chain(*own.values())))  # unsorted: background stays 0
         opened |= {name: open_part(name, classes) for name in own if own[name] != classes}
     return opened
 
@@ -68,7 +68,7 @@ def _classes(reader: DatasetReader) -> list[Cell] | None:
 
 
 def _fit_parts(opened: Mapping[str, Opened], splits: JointSplit) -> None:
-    """Fits the parts to the training rows of all, and records the result in each."""
+    """Fits preprocessing to all parts' training rows, and stores it in each part's record."""
     alike: dict[Callable[..., list[Fitted]], dict[str, tuple[DatasetReader, Indices]]] = (
         defaultdict(dict)
     )
@@ -84,7 +84,7 @@ def _fit_parts(opened: Mapping[str, Opened], splits: JointSplit) -> None:
 
 
 def _fit_in_turn(parts: Sequence[tuple[DatasetReader, Indices]]) -> list[Fitted]:
-    """Fits readers that cannot pool their rows. Later ones of a class take the first's fit."""
+    """Fits readers one by one. Those that learn from inputs share the first fit of their type."""
     firsts: dict[type, Fitted] = {}
     fitted = []
     for reader, train in parts:

@@ -1,4 +1,4 @@
-"""What a checkpoint keeps about the parts of a mixture."""
+"""What a checkpoint stores about the datasets ("parts") of a mixture."""
 
 from collections.abc import Mapping
 
@@ -12,14 +12,15 @@ from datamod.pipeline.data.dataset import SplitData
 
 
 def record_of_part(saved: State, name: str) -> State:
-    """A part's record within a mixture's. An unknown part gets the first part's."""
+    """A part's record within a mixture's record. An unknown part gets the first part's record."""
     return saved.get("parts", {}).get(name, saved)  # type: ignore[no-any-return]
 
 
 class MixtureRecord(CheckpointRecord):
     """The records of all parts, under "parts".
 
-    At the top it repeats the first part's, so that a checkpoint can also read a plain dataset.
+    The first part's record is repeated at the top level, so that the checkpoint can also be used
+    with a single dataset.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Building the sampler of a mixture from its shares and their schedule."""
+"""Builds the sampler that draws from a mixture's datasets ("parts") in the configured shares."""
 
 from collections.abc import Mapping
 from dataclasses import replace

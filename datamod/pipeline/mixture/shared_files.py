@@ -1,4 +1,4 @@
-"""Finding the files that several parts of a mixture read, and their rows in each."""
+"""Finds files that several datasets ("parts") of a mixture read, so that splits do not leak."""
 
 import os
 from collections import defaultdict
@@ -16,11 +16,11 @@ from datamod.datasets.remote.storage import Storage
 from datamod.errors import ConfigError, conflict
 from datamod.indices import Indices
 
-_COMPARED = 1 << 16  # bytes
+_COMPARED = 1 << 16  # leading bytes compared between a URL and a local file
 
 
 def rows_of_shared_files(readers: Mapping[str, DatasetReader]) -> Iterator[dict[str, Indices]]:
-    """For each file that several parts read, its row numbers in each, in matching order."""
+    """Yields, for each shared file, its row numbers in each part, in matching order."""
     paths = {name: reader.row_files() for name, reader in readers.items()}
     yield from _of_row_files({name: own for name, own in paths.items() if own is not None})
 
@@ -77,7 +77,7 @@ def _shared_tables(readers: Mapping[str, DatasetReader]) -> Iterator[dict[str, s
 
 
 def _local_copy(url: str, namesakes: Mapping[str, list[str]]) -> str:
-    """The local file that has the name, the size and the start of what a URL names; or the URL."""
+    """The local file with the same name, size and first bytes as the URL's; or else the URL."""
     for file in namesakes.get(decoded(url, split_query(url)[0].rpartition("/")[2]), ()):
         (stored,) = find_files("dataset.path", url, storage := Storage())
         if stored.size == os.path.getsize(file):
@@ -96,7 +96,7 @@ def _rows_by_file(reader: DatasetReader) -> dict[str, Indices]:
     rows: dict[str, list[int]] = defaultdict(list)
     for row, name in enumerate(reader.places().get("file", ())):
         rows[name].append(row)
-    # Those names count from the folder that holds all the files.
+    # The names in `places()` are relative to the files' common folder.
     whole = [split_query(f)[0] if is_url(f) else Path(os.path.abspath(f)).as_posix() for f in files]
     root = os.path.commonprefix(whole).rfind("/") + 1  # noqa: RUF071  (they may be URLs)
     return {f: np.array(rows[name[root:]]) for f, name in zip(files, whole) if name[root:] in rows}

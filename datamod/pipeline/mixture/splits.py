@@ -1,4 +1,4 @@
-"""Splitting the parts so that a group, a key or a file that they share is on one side."""
+"""Splits a mixture's datasets ("parts") so that shared groups, keys and files do not leak."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -30,10 +30,10 @@ _NOWHERE = -1  # the side of a row that is in no split
 class JointSplit:
     """The splits of all parts, made to agree so that no part trains on what another holds out.
 
-    Each part is split by itself first. A *unit* is something that must stay on one side: a group, a
-    cluster of near copies, or a row of a shared file. One part decides its side, and the others'
-    rows follow. That is a part whose files or settings declare the side, or else the first that
-    splits by a column, or else the first.
+    Each part is split alone first. A row's *side* is train, val or test. A *unit* must stay on one
+    side: a group, a cluster of near-duplicates, or a row of a shared file. One part decides a
+    unit's side, and the other parts' rows follow. The deciding part is one whose files or settings
+    declare the side, or else the first that splits by a column, or else the first.
     """
 
     def __init__(self, settings: Settings, opened: Mapping[str, Opened]) -> None:
@@ -81,7 +81,7 @@ class JointSplit:
         return self._filtered(rows)
 
     def _clusters(self, names: list[str]) -> Units:
-        """Clusters of near copies as units, without those that have a row in a held-out file."""
+        """Clusters of near-duplicates as units, except clusters with a row in a held-out file."""
         parts = self._parts.values() if names else ()
         held = np.concatenate([[], *(part.clusters[_held_out_by_files(part)] for part in parts)])
         free = {n: np.flatnonzero(~np.isin(self._parts[n].clusters, held)) for n in names}
@@ -110,7 +110,7 @@ class JointSplit:
         return part.only_usable({s: r[(r >= 0) & (r < part.size)] for s, r in own.items()})
 
     def _shared_keys(self, keys: Mapping[str, ColumnRef | None]) -> Units:
-        from datamod.datasets.shards.keys import as_text  # it brings pyarrow
+        from datamod.datasets.shards.keys import as_text  # imports pyarrow
 
         keyed = {name: self._parts[name] for name, key in keys.items() if key is not None}
         if len(keyed) < 2 or self._hash_alike(keyed):
@@ -140,6 +140,7 @@ class JointSplit:
         for file, holders in enumerate(rows_of_shared_files(readers)):
             for name, own in holders.items():
                 numbers[name].append(own)
+                # A unit's id has the file in its high bits, and the row in its low bits.
                 units[name].append(np.arange(len(own)) + (file << 40))
         return {n: (np.concatenate(numbers[n]), np.concatenate(units[n])) for n in numbers}
 
@@ -181,7 +182,7 @@ class JointSplit:
 
 
 def _agreed(units: Indices, owners: Indices, sides: np.ndarray, is_fixed: np.ndarray) -> np.ndarray:
-    """The side of each row, which is that of the row that decides for its unit."""
+    """Each row's new side: the side of the deciding row of its unit, unless it must stay."""
     is_held_out = is_fixed & (sides > 0)
     order = np.lexsort((~is_fixed, ~is_held_out, sides == _NOWHERE, units))
     deciding = order[np.unique(units[order], return_index=True)[1]][units]
