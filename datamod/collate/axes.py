@@ -1,4 +1,4 @@
-"""Sequences that run along another axis than their first, for `Pad`."""
+"""Helpers for `Pad`, for fields whose length varies along an axis other than the first."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +9,7 @@ from datamod.aliases import Sample
 from datamod.errors import ConfigError
 from datamod.nested import Path, name
 
-Axes = int | Mapping[str, int]  # one for all fields, or by field with 0 for the rest
+Axes = int | Mapping[str, int]  # one axis for all fields, or one by field name (default 0)
 
 
 def axis_of(axes: Axes, field: str) -> int:
@@ -26,7 +26,7 @@ def length_along(axis: int, value: Sample) -> int:
 
 
 def from_the_front(axis: int, ndim: int, what: str) -> int:
-    """`axis` as a number from 0 up. `what` names the field if it has no such axis."""
+    """`axis` as a non-negative number. `what` names the field in the error for a missing axis."""
     if not -ndim <= axis < ndim:
         raise ConfigError(
             f"axis={axis} does not exist in {what}, which has {ndim} in each sample.\nUse -1 for "

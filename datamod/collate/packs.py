@@ -11,9 +11,9 @@ from datamod.collate.stacking import auto
 def stack_packs(rows: Sequence[Sample]) -> dict[str, Batch]:
     """Stacks the rows, and adds what a transformers model needs to keep their samples apart.
 
-    It finds them by `position_ids`, but only with no attention mask and no cache, and most models
-    make a cache unless they are told not to. FlashAttention joins the rows end to end, and takes
-    the samples' bounds in that run.
+    The model finds the samples by `position_ids`, but only with no attention mask and no KV cache,
+    and most models make a cache by default. FlashAttention concatenates the rows, and takes the
+    samples' bounds in that concatenation.
     """
     batch = auto(rows)
     return {**batch, **sample_bounds(batch["position_ids"]), "use_cache": False}

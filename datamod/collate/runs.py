@@ -1,4 +1,4 @@
-"""Padding a ragged column for a run of batches, with the arithmetic done once for all of them."""
+"""Fast padding of a ragged column: the index arithmetic is done once for many batches."""
 
 from collections.abc import Callable, Iterator
 
@@ -10,7 +10,7 @@ from datamod.indices import Indices
 from datamod.nested import Path
 
 Locate = Callable[[Indices], tuple[Indices, Indices]]  # rows -> their starts and lengths
-_ITEMS = 1 << 15  # at a time, so that the index arrays stay in the CPU's cache
+_ITEMS = 1 << 15  # items handled at a time, so that the index arrays stay in the CPU's cache
 
 
 def padded_run(

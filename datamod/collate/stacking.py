@@ -1,4 +1,4 @@
-"""The walk that every collate shares, and the collates that only stack."""
+"""`Collate`, the base class that splits samples into fields, and the collates that only stack."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import NoneType
@@ -40,14 +40,14 @@ class Collate:
     """
 
     takes_gathered = False
-    tuple_type: type = list  # what a batch of plain tuples comes as
-    _like_torch = False  # drop extra keys unseen, and refuse dataclasses and None
+    tuple_type: type = list  # the type of the batch when samples are plain tuples
+    _like_torch = False  # silently drop extra keys, and refuse dataclasses and None
     # The pipeline sets these from what a dataset declares. Such fields never reach `combine`.
     listed: Collection[str] = ()  # the fields that stay lists, such as boxes and raw cells
-    lists_uneven: Collection[str] = ()  # those that do so in a batch where their shapes differ
+    lists_uneven: Collection[str] = ()  # fields that stay lists only if their shapes differ
 
     def combine(self, fields: list[FieldValues]) -> list[Batch]:
-        """One result for each field, in the same order. This one stacks them.
+        """One result for each field, in the same order. The base class stacks each field.
 
         Args:
             fields: pairs of `(path, values)`. `path` holds the keys that lead to the field, such as
@@ -56,7 +56,7 @@ class Collate:
         return [self._stack(values, path) for path, values in fields]
 
     def chooses(self, path: Path) -> bool:
-        """Whether `combine` takes this field as sequences. If gathered, they come as a `Flat`."""
+        """Whether `combine` takes this field as sequences: a `Flat` for array-backed data."""
         return False
 
     def __init_subclass__(cls, **keywords: object) -> None:

@@ -1,7 +1,7 @@
 """What datamod changes in Accelerate, and the private parts that it uses there and in transformers.
 
 Accelerate has no protocol for other loaders: it builds a stock one from their attributes. So three
-of its functions are diverted when they meet one of ours, and run as before for any other.
+of its functions are patched to call our code for a datamod loader, and run as before for any other.
 """
 
 import functools
@@ -14,7 +14,7 @@ from typing import Any
 
 
 class NotPrepared:
-    """A loader's `_is_accelerate_prepared`, which `prepare` reads before it does anything else."""
+    """A descriptor for `_is_accelerate_prepared`, so that `prepare` first triggers `connect`."""
 
     def __get__(self, loader: object, owner: type) -> bool:
         connect()
@@ -22,7 +22,7 @@ class NotPrepared:
 
 
 def connect() -> None:
-    """Divert the functions, once. It does nothing until the program has imported Accelerate."""
+    """Patch the three functions, once. Does nothing until the program has imported Accelerate."""
     accelerator = getattr(sys.modules.get("accelerate"), "Accelerator", None)
     if accelerator is None or "_datamod" in (accelerator.gather_for_metrics.__kwdefaults__ or ()):
         return
@@ -39,9 +39,10 @@ def _loader_of_gathering(given: dict[str, Any]) -> object:
 
 
 def _divert(function: Any, method: str, loader_among: Callable[[dict[str, Any]], object]) -> None:
-    """Send its calls to that method of our loader's `Handover`, with the arguments by name.
+    """For a datamod loader, redirect calls of `function` to `method` of the loader's `Handover`.
 
-    The function object itself is changed, since programs import it by name, and may have already.
+    The arguments are passed by name. The function object is changed in place, because programs may
+    already have imported it by name.
     """
     original = types.FunctionType(function.__code__, function.__globals__)
     original.__defaults__, original.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
@@ -63,19 +64,19 @@ def _divert(function: Any, method: str, loader_among: Callable[[dict[str, Any]],
 
 @contextmanager
 def as_active_loader(loader: object) -> Iterator[None]:
-    """Make `loader` the one that `accumulate` and `gather_for_metrics` ask, inside the block."""
+    """Make `loader` the active loader for `accumulate` and `gather_for_metrics` in the block."""
     from accelerate.state import GradientState
 
     GradientState()._add_dataloader(loader)
     try:
         yield
     finally:
-        if GradientState._shared_state:  # a Trainer may have reset it meanwhile
+        if GradientState._shared_state:  # a Trainer may have reset that state meanwhile
             GradientState()._remove_dataloader(loader)
 
 
 def device_mesh(accelerator: Any) -> Any:
-    """Return the accelerator's device mesh, which under DeepSpeed is DeepSpeed's."""
+    """Return the accelerator's device mesh, or DeepSpeed's mesh under DeepSpeed."""
     return accelerator._prepare_device_mesh()
 
 
@@ -93,14 +94,14 @@ def trainer_building_with(
 
 
 def train_batch_size(trainer: Any) -> int:
-    """Return the Trainer's batch size, as `auto_find_batch_size` may have lowered it."""
+    """Return the Trainer's current batch size, which `auto_find_batch_size` may have lowered."""
     return int(trainer._train_batch_size)
 
 
 class ChoosesTrainersPlace:
     """A mixin that tells transformers' Trainer where to resume, in place of its own count."""
 
-    _own_place: tuple[int, int] | None = None  # the epoch to go on with, and its batches behind
+    _own_place: tuple[int, int] | None = None  # the epoch to resume, and its batches already done
 
     def _init_training_state(self, *more: object, **keys: object) -> object:
         counted = super()._init_training_state(*more, **keys)  # type: ignore[misc]

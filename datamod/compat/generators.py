@@ -1,8 +1,8 @@
-"""Seeding the three global generators, and putting them back. Use `randomness/seeding.py`.
+"""Fast seeding and restoring of the global generators. Use it through `randomness/seeding.py`.
 
-This happens for every batch. Python's and NumPy's own ways to save and restore take 13 and 60 µs,
-as long as reading a small batch, so their bytes are copied instead. Those lie in C structs, whose
-layout is checked against the public state before it is relied on.
+A seeded loader does both for every batch. Python's and NumPy's own calls to save and restore take
+13 and 60 µs, as long as reading a small batch, so the generators' raw memory is copied instead. The
+layout of those C structs is checked against the public state before it is relied on.
 """
 
 import ctypes
@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
-_WORDS = 624 + 1  # the key, and the position in it
-_SPARE = struct.Struct("id")  # whether there is a spare normal draw, and its value
+_WORDS = 624 + 1  # a Mersenne Twister's state words, and its position in them
+_SPARE = struct.Struct("id")  # whether NumPy has a cached Gaussian draw, and its value
 _NO_SPARE = _SPARE.pack(0, 0.0)
 _PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
 _NUMPY: Any = np.random  # its stubs lack the two functions for the bit generator
@@ -40,14 +40,14 @@ def _seed(key: int, bits: Any, memories: tuple[memoryview, ...] | None) -> None:
     numpy_key = key >> 31 & 0xFFFFFFFF
     if memories is None:
         _NUMPY.seed(numpy_key)
-        _NUMPY.set_bit_generator(bits)  # drops a spare normal draw; `seed` may not
+        _NUMPY.set_bit_generator(bits)  # drops a cached Gaussian draw; `seed` may not
     else:
         bits._legacy_seeding(numpy_key)
         memories[2][:] = _NO_SPARE
 
 
 class private_globals:
-    """Seeds the global generators inside the block, and puts them back as they were after it."""
+    """Seeds the global generators inside the block, and restores their states afterwards."""
 
     __slots__ = ("_bits", "_key", "_memories", "_saved", "_torch")
 
@@ -80,7 +80,7 @@ class private_globals:
 
 @functools.lru_cache(maxsize=1)
 def _state_memories(bits: np.random.BitGenerator) -> tuple[memoryview, ...] | None:
-    """The bytes of Python's twister, NumPy's twister and its spare normal draw, if found."""
+    """The memory of Python's and NumPy's Mersenne Twisters and the cached Gaussian, if found."""
     if sys.implementation.name != "cpython" or type(bits) is not np.random.MT19937:
         return None
     if not _seeds_like_numpy(np.random.MT19937(0)):
@@ -94,7 +94,7 @@ def _state_memories(bits: np.random.BitGenerator) -> tuple[memoryview, ...] | No
 
 
 def _seeds_like_numpy(probe: Any) -> bool:
-    """Whether this twister's private way to seed gives the state that `np.random.seed` does."""
+    """Whether the private `_legacy_seeding` gives the same state as `np.random.seed`."""
     with suppress(AttributeError, TypeError):
         probe._legacy_seeding(7)
         public = np.random.RandomState(7).randint(1 << 30, size=_WORDS)

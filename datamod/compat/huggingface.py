@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
-# The stages of a stream whose state holds all that they have read, as the tests check. A shuffle's
-# does not: it leaves out the rows in its buffer. A concatenation's does not load in a worker.
+# The stages of a stream whose state_dict resumes exactly, which the tests check. A shuffle's state
+# leaves out the rows in its buffer, and a concatenation's state does not load in a worker.
 _EXACT_STAGES = {
     "ArrowExamplesIterable",
     "CyclingMultiSourcesExamplesIterable",
@@ -28,7 +28,7 @@ def is_imported() -> bool:
 
 
 def is_stream(value: object) -> bool:
-    """Whether it is a `datasets.IterableDataset`, whose state is only a place within one pass."""
+    """Whether `value` is a `datasets.IterableDataset`, whose state is only a position in a pass."""
     return is_imported() and isinstance(value, sys.modules["datasets"].IterableDataset)
 
 

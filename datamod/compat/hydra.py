@@ -34,9 +34,9 @@ def import_object(path: str) -> Any:
 def instantiate_partial(spec: Mapping[str, object]) -> Callable[..., object]:
     """A spec's `_target_` with its arguments built and bound, but not yet called.
 
-    Hydra 1.4 warns of every target unless the app lists those that it allows, and only the user
-    can know them. So that warning is hidden for this call alone. Hydra still refuses the targets
-    that it holds to be dangerous, and those that are missing from an app's list.
+    Hydra 1.4 warns of every target unless the app has an allowlist, which only the user can write.
+    So that warning is hidden for this call alone. Hydra still refuses the targets that it considers
+    dangerous, and those that are missing from an app's list.
     """
     warnings.filterwarnings("ignore", r"(?s).* with no\s+_execution_whitelist_", module=__name__)
     try:
@@ -50,7 +50,7 @@ def instantiate_partial(spec: Mapping[str, object]) -> Callable[..., object]:
 
 
 def picklable(built: _Built) -> _Built | functools.partial[object]:
-    """The object, or a plain partial for one of Hydra's, which 1.4 cannot send to a worker."""
+    """`built`, or a plain partial if it is Hydra's partial, which 1.4 cannot send to a worker."""
     if isinstance(built, functools.partial) and type(built).__module__.startswith("hydra."):
         return functools.partial(built.func, *built.args, **built.keywords)
     return built
@@ -59,7 +59,8 @@ def picklable(built: _Built) -> _Built | functools.partial[object]:
 def run_app(folder: str, name: str, task: Callable[[DictConfig], object]) -> None:
     """Run `task` under `hydra.main`, with the config `name` and the arguments in `sys.argv`."""
     with _unchecked_help():
-        if hydra.__version__.startswith("1.3."):  # it warns without a version_base, and 1.4 with
+        # 1.3 warns without version_base, 1.4 warns with it.
+        if hydra.__version__.startswith("1.3."):
             hydra.main(folder, name, version_base="1.3")(task)()
         else:
             hydra.main(folder, name)(task)()
@@ -72,7 +73,7 @@ def expand_grid(overrides: list[Override]) -> list[list[str]]:
 
 
 def new_loader(folder: str) -> ConfigLoaderImpl:
-    """A loader of the configs in `folder`, apart from Hydra's global instance."""
+    """A loader of the configs in `folder`, independent of Hydra's global instance."""
     return ConfigLoaderImpl(create_config_search_path(folder))
 
 
@@ -108,7 +109,7 @@ def searching_last(path: str) -> Iterator[None]:
     plugins.register(LastPath)
     try:
         yield
-    finally:  # Hydra has no call that takes a plugin back
+    finally:  # Hydra has no call that unregisters a plugin
         plugins.plugin_type_to_subclass_list[SearchPathPlugin].remove(LastPath)
 
 
@@ -120,7 +121,7 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
 
 @contextmanager
 def _unchecked_help() -> Iterator[None]:
-    """From Python 3.14 on, argparse checks help texts, and refuses one of Hydra 1.3's."""
+    """From Python 3.14 on, argparse checks help texts, and refuses a help text of Hydra 1.3."""
     if sys.version_info < (3, 14):
         yield
         return

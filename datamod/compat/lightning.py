@@ -24,7 +24,7 @@ _FABRICS = ("lightning.fabric.", "lightning_fabric.")
 
 
 class FitLoop:
-    """A Trainer's fit loop, which this does not keep alive."""
+    """A Trainer's fit loop, held by a weak reference."""
 
     def __init__(self, loop: Any) -> None:
         self._reference = weakref.ref(loop)
@@ -111,7 +111,7 @@ class FitLoop:
         self._loop.epoch_loop._batches_that_stepped = step
 
     def fetch_anew(self) -> None:
-        """Drop the pass that it holds, with the batch that it has read ahead."""
+        """Make Lightning drop its current iterator, and the batch that it has prefetched."""
         iter(self._loop._data_fetcher)
 
     def shift_step(self, change: int) -> None:
@@ -150,25 +150,25 @@ class FitLoop:
         self._loop.load_state_dict = functools.partial(_restore_and_reset, self._loop, prepare)
 
     def mend_counters(self) -> None:
-        """At the start of a resumed epoch, put right the counts that Lightning restores wrongly."""
+        """At the start of a resumed epoch, correct the counters that Lightning restores wrongly."""
         loop, epochs = self._loop, self._loop.epoch_progress
         batches = loop.epoch_loop.batch_progress
-        # After a last-batch checkpoint it begins an epoch without counting it, which spoils the
-        # next checkpoint.
+        # After a last-batch checkpoint Lightning begins an epoch without counting it, which spoils
+        # the next checkpoint.
         if loop.restarted_mid_epoch and epochs.total.started == epochs.total.processed:
             epochs.increment_ready()
             epochs.increment_started()
         # A checkpoint from an epoch's very start still has the batch count of the epoch before.
         if loop.restarted_on_epoch_start and epochs.total.started == epochs.total.processed:
             batches.reset_on_run()
-        # So has one from the last batch of a loader without a length, which shifts accumulation.
+        # So does a checkpoint from the last batch of an unsized loader, which shifts accumulation.
         is_after_last = loop.epoch_loop.restarted_on_train_batch_end and batches.is_last_batch
         if is_after_last and loop.max_batches == float("inf"):
             batches.current.increment_by(-batches.current.processed)
             batches.is_last_batch = False
 
     def withheld_states(self) -> list[tuple[object, Any]]:
-        """Loaders with states that Lightning never hands over, as they are from an epoch's end."""
+        """Loaders and their states from an epoch's end, which Lightning never loads into them."""
         loaders = self._loop._combined_loader.flattened
         stateful = [each for each in loaders if hasattr(each, "state_dict")]
         return list(zip(stateful, self.saved_states))
@@ -210,9 +210,9 @@ class Caller(NamedTuple):
 
     in_trainer: bool = False
     in_fabric: bool = False
-    loop: FitLoop | None = None  # None also while it validates
-    is_fetching: bool = False  # for training, as opposed to a callback that takes a look
-    is_setting_up: bool = False  # so its counters may not be restored yet
+    loop: FitLoop | None = None  # None also during validation
+    is_fetching: bool = False  # for training, as opposed to a callback that peeks at a batch
+    is_setting_up: bool = False  # in `setup_data`, so the counters may not be restored yet
 
 
 def find_caller() -> Caller:
@@ -295,7 +295,7 @@ def replace_sigterm_handler(trainer: Any, handler: Callable[..., object]) -> Non
 
 
 def let_ranks_end(trainer: Any) -> None:
-    """Stop the first rank from killing itself when a rank that it started ends with a status."""
+    """Stop rank 0 from killing itself when a rank that it started has a non-zero exit code."""
     getattr(trainer.strategy.launcher, "procs", []).clear()  # a thread watches this very list
 
 
@@ -306,20 +306,20 @@ def validation_is_due(trainer: Any) -> bool:
 
 
 def resume_with_validation(trainer: Any) -> None:
-    """Have a resumed fit first do all of the validation that its checkpoint was saved in."""
+    """Make a resumed fit first rerun the whole validation during which the checkpoint was saved."""
     loop = trainer.fit_loop.epoch_loop.val_loop
     loop._restart_stage = "restarted_mid_evaluation"
     loop.batch_progress.reset_on_run()
 
 
 def load_no_checkpoint(trainer: Any) -> None:
-    """Make `ckpt_path=None` load nothing. Under Slurm it would mean a requeue's checkpoint."""
+    """Make `ckpt_path=None` load nothing. Under Slurm it would load a requeue checkpoint."""
     connector = trainer._checkpoint_connector
     connector._ckpt_path, connector._user_managed = None, True
 
 
 def unsharded_part(checkpoint: Path) -> Path:
-    """Return the checkpoint's file, or a sharded one's with all but weights and optimizers."""
+    """Return the checkpoint file, or if sharded, the file with all but weights and optimizers."""
     return checkpoint / "meta.pt" if checkpoint.is_dir() else checkpoint
 
 
@@ -374,7 +374,7 @@ def restore_means(strategy: Any) -> None:
 
 
 def _update_logged(strategy: Any, former_reduce: object) -> None:
-    """Give the logged names the new `reduce`, as a Trainer refuses a name whose one has changed."""
+    """Give logged metrics the new `reduce`: a Trainer refuses a metric whose `reduce` changed."""
     if (trainer := getattr(strategy.lightning_module, "_trainer", None)) is None:
         return
     epoch_loop = trainer.fit_loop.epoch_loop

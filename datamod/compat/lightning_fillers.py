@@ -10,7 +10,7 @@ import torch
 
 from datamod.aliases import Batch
 
-IsFiller = Callable[[object, int], bool]  # of a loader, and a step of its latest pass
+IsFiller = Callable[[object, int], bool]  # takes a loader, and a step of its latest pass
 
 
 def discount_fillers(loop: Any, is_filler: IsFiller) -> None:

@@ -11,7 +11,7 @@ from torch.utils.data._utils import collate, worker
 
 from datamod.aliases import Sample
 
-# Users extend torch's collate through this registry, so ours obeys it too.
+# Users extend torch's collate through this registry, so our collates obey it too.
 COLLATE_REGISTRY = collate.default_collate_fn_map
 collate_ints = collate.collate_int_fn
 collate_tensors = collate.collate_tensor_fn
@@ -29,7 +29,7 @@ def given_num_samples(sampler: data.RandomSampler) -> int | None:
 
 
 class WatchedWorkerInfo(worker.WorkerInfo):
-    """A `WorkerInfo` that notes whether its id was read, as a stream that shards itself must."""
+    """A `WorkerInfo` that notes whether its id was read, a sign that a stream shards itself."""
 
     id_was_read = False
 

@@ -44,7 +44,7 @@ class ExtraArguments:
 
     @classmethod
     def among(cls, given: Given) -> Self:
-        """Pick them from the loader's arguments. A `world_size` without a seed implies seed 0."""
+        """Pick the extra arguments from `given`. A `world_size` without a seed implies seed 0."""
         extras = {field.name: given[field.name] for field in fields(cls) if field.name in given}
         if given["seed"] is not None or given["world_size"] is not None:
             extras["seed"] = int(given["seed"] or 0)
@@ -210,7 +210,7 @@ def _device_faults(device: torch.device | str | int | None) -> list[str]:
 
 
 def weights_fault(sampler: Any, rows: int | None) -> WeightsFault | None:
-    """The fault if a weighted sampler has not one weight for each row, or else None."""
+    """The fault if a weighted sampler does not have one weight for each row, or else None."""
     if type(sampler) not in (WeightedRandomSampler, data.WeightedRandomSampler):
         return None
     if rows is None or len(sampler.weights) == rows:

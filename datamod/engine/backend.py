@@ -1,4 +1,8 @@
-"""Choosing where and how batches are made."""
+"""Choosing a loader's backend: inline (in the calling thread), worker threads or processes.
+
+The choice depends on whether batches can be gathered, that is, read from arrays with one indexing
+call for each column.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple

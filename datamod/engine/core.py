@@ -1,6 +1,6 @@
 """What a `DataLoader` holds beyond torch's attributes, and how its sampler becomes a `Plan`.
 
-It is all in one private attribute, as users' subclasses may take any other name for themselves.
+All of this is in one private attribute, because users' subclasses may use any other name.
 """
 
 import warnings
@@ -29,12 +29,12 @@ TorchLoader = data.DataLoader[Sample]
 class LoaderCore:
     """The private part of one loader.
 
-    Its methods take the loader, and it keeps no reference, so that dropping the loader ends its
-    workers at once. Building it replaces a seeded loader's `sampler` with a `SamplerHandle`.
+    Its methods take the loader and never store it, so that dropping the loader ends its workers at
+    once. Building it replaces a seeded loader's `sampler` with a `SamplerHandle`.
 
     Attributes:
         batches_itself: whether torch made the batch sampler, from `batch_size`.
-        shares_cursor: whether other loaders have the same cursor.
+        shares_cursor: whether other loaders share the `Cursor`, which holds the resume position.
         handle: the proxy that stands in for the sampler, or None without a seed.
     """
 
@@ -57,7 +57,7 @@ class LoaderCore:
             self._show_handle(loader, plan)
 
     def plan(self, loader: TorchLoader) -> Plan | None:
-        """Return a new plan, as samplers may be changed between passes. A stream has none."""
+        """Return a new plan, because samplers may change between passes. None for a stream."""
         return self._planner(loader)()
 
     def routing(self, loader: TorchLoader) -> Routing:
@@ -97,7 +97,7 @@ class LoaderCore:
         if fault := weights_fault(plan.samplers[-1], length_of(loader.dataset)):
             if fault.is_our_sampler or self.extras.seed is not None:
                 raise ConfigError(fault.message)
-            warnings.warn(fault.message, DataWarning, stacklevel=4)  # torch lets it run
+            warnings.warn(fault.message, DataWarning, stacklevel=4)  # torch accepts this too
 
     def _show_handle(self, loader: TorchLoader, plan: Plan | None) -> None:
         shards = plan is not None and (self.extras.world_size is not None or plan.presharded)
@@ -111,7 +111,7 @@ class LoaderCore:
 
 
 def core_of(loader: Any) -> LoaderCore:
-    """Return the core of a `DataLoader`, for the code that the loader itself imports."""
+    """Return the core of a `DataLoader`, for modules that cannot import that class (a cycle)."""
     return loader._datamod  # noqa: SLF001
 
 

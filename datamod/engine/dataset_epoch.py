@@ -17,7 +17,7 @@ def epoch_aware(dataset: object) -> Iterator[Any]:
 
 
 class DatasetEpochs:
-    """Gives datasets the loader's epoch, unless the user has given them one since the last pass."""
+    """Calls `set_epoch` on datasets, unless the user has set their epoch since the last pass."""
 
     def __init__(self, dataset: object) -> None:
         self._dataset = dataset
@@ -32,7 +32,7 @@ class DatasetEpochs:
     def advance(self, epoch: int | None) -> list[Told | None]:
         """Call `set_epoch(epoch)` on each dataset whose epoch the user has not changed.
 
-        Returns the latest epoch that each was given, for `pass_on_epochs` in the workers.
+        Returns the latest epoch that each dataset was given, for `pass_on_epochs` in the workers.
         """
         for number, dataset in zip(range(len(self._seen)), epoch_aware(self._dataset)):
             stored = _stored_epoch(dataset)
@@ -53,7 +53,7 @@ def pass_on_epochs(dataset: object, epochs: Sequence[Told | None]) -> None:
             each.set_epoch(epoch)
             stored = _stored_epoch(each)
             if stored is not None and expected is not None and stored != expected:
-                each.set_epoch(epoch + expected - stored)  # it stores the epoch with an offset
+                each.set_epoch(epoch + expected - stored)  # the dataset adds an offset to the epoch
 
 
 def _stored_epoch(dataset: object) -> int | None:

@@ -1,7 +1,8 @@
-"""Keeping the ranks at the same step where their data would end at different ones.
+"""`equal_steps`: keeping the ranks at the same step when they have unequal numbers of batches.
 
-Before each batch, the ranks tell each other whether they have one. Training ends as soon as one has
-none. Evaluation goes on until none has, and a rank that has run out delivers a filler.
+Before each batch, the ranks tell each other whether they have a batch. Training ends as soon as any
+rank runs out. Evaluation goes on until all have run out, and meanwhile a rank without data delivers
+a "filler": a repeat of its first batch, or of another rank's.
 """
 
 import copy
@@ -23,8 +24,8 @@ from datamod.nested import map_leaves
 
 log = logging.getLogger("datamod")
 
-_COUNTED = 100  # the most left-over batches to count, as a stream may be endless
-_NONE = object()  # in place of a batch
+_COUNTED = 100  # the most left-over batches to count, because a stream may be endless
+_NONE = object()  # stands for "no batch", because a batch may be None
 T = TypeVar("T")
 
 
@@ -33,7 +34,7 @@ class StepRule:
     """How ranks are kept in step. The defaults are what `equal_steps=True` means."""
 
     first_step_only: bool = False  # only ensure that each rank has at least one batch
-    trainer_only: bool = False  # only in a Trainer's passes: one rank may run others alone
+    trainer_only: bool = False  # only in a Trainer's loops; elsewhere a rank may iterate alone
     length: int | None = None  # the agreed number of steps, where the ranks' lengths differ
 
     def applies(self) -> bool:
@@ -109,7 +110,7 @@ class InStep:
             if batch is _NONE:
                 self._filler = lent
             elif not self._rule.first_step_only:
-                self._filler = copy.deepcopy(batch)  # the consumer may change it in place
+                self._filler = copy.deepcopy(batch)  # the consumer may modify the batch
         if batch is not _NONE:
             return batch
         self._fillers.steps.add(self._step)
@@ -143,7 +144,7 @@ def _log_the_rest(steps: int, empty_rank: int, left_out: int | str) -> None:
 
 
 def from_all_ranks(value: T) -> list[T]:
-    """Every rank's `value`. All ranks must call it, at a point where the host synchronises them."""
+    """Every rank's `value`. All ranks must call it, at a point where the ranks are in step."""
     values = [value] * process_rank()[1]
     dist.all_gather_object(values, value)
     return values

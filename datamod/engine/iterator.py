@@ -1,11 +1,11 @@
 """One pass over a loader's plan: what `iter(loader)` returns.
 
 1. `_begin` asks the `Cursor` at which epoch and step the pass starts.
-2. `_work` has the `Plan` list the tasks from there. A task is a batch's indices and a `Bookmark`.
+2. `_work` gets the tasks from the `Plan`. A task is a batch's indices and a `Bookmark` (position).
 3. `_start_executor` gives the tasks to an executor, which makes the batches here or on workers.
 4. `__next__` takes each batch from the executor, and keeps its bookmark for `state_dict()`.
 
-A stream has no plan, and `stream_iterator.py` has what differs for it.
+A stream (an IterableDataset) has no plan; `stream_iterator.py` overrides what differs.
 """
 
 import warnings
@@ -39,7 +39,7 @@ class LoaderIterator:
         self.restart(options)
 
     def restart(self, options: PassOptions) -> None:
-        """Prepare a new pass. A seeded one begins at `next()`, as its epoch may yet be set."""
+        """Prepare a new pass. With a seed it begins at `next()`, so `set_epoch` may still come."""
         self._options = options
         self._begun = self._finished = False
         self._ahead: TasksAhead | None = None
@@ -55,7 +55,7 @@ class LoaderIterator:
         self._tells_epoch = (is_seeded or cursor.was_asked) and not options.evaluates
         if options.evaluates and not cursor.was_asked and cursor.loaded is None:
             cursor.set_epoch(0)
-        if (new_pass := cursor.begin()) is None:  # the host wants an empty pass
+        if (new_pass := cursor.begin()) is None:  # the framework wants an empty pass
             self._begun = self._finished = True
             return
         self._pass, self._progress = new_pass, new_pass.progress
@@ -144,7 +144,7 @@ class LoaderIterator:
         return planned
 
     def _end(self) -> None:
-        """Finish the pass, or start the next epoch if the resumed one had no batches left."""
+        """Finish the pass, or start the next epoch if the resumed epoch had no batches left."""
         progress, spec = self._progress, self._options.spec
         resumed_at_end = progress.last is progress.start and progress.start.position > 0
         ranks_may_differ = spec.world_size > 1 and not spec.training
@@ -176,7 +176,7 @@ class LoaderIterator:
         assert self._options.plan is not None
         return self._options.plan
 
-    # `InStep` uses the next three to keep the ranks at the same step.
+    # `InStep` uses the next three members to keep the ranks at the same step.
 
     @property
     def epoch(self) -> int:
@@ -186,7 +186,7 @@ class LoaderIterator:
     def end_before_last_batch(self, count_up_to: int) -> int:
         """End the epoch as if the latest batch had not been delivered.
 
-        Returns the number of batches left out, including that one, up to `count_up_to`.
+        Returns the number of batches left out, including the latest, up to `count_up_to`.
         """
         marks = self._progress.marks
         kept = list(marks)[:-1]
@@ -210,7 +210,7 @@ class LoaderIterator:
         self._move_on()
         return True
 
-    # The rest is what torch's iterators have.
+    # The remaining methods mirror torch's iterators.
 
     def __iter__(self) -> Self:
         return self

@@ -23,7 +23,7 @@ from datamod.randomness.seeding import draw_seed
 
 
 class WorkerSet:
-    """Builds an iterator's executor and owns its workers, which may persist to the next one."""
+    """Builds an iterator's executor and owns its workers, which may persist across passes."""
 
     def __init__(self) -> None:
         self.base_seed: int | None = None
@@ -63,7 +63,7 @@ class WorkerSet:
         return OnDevice(reader, spec, device)
 
     def fresh_pool(self, holdings: Holdings, hire: Callable[[], Pool]) -> Pool:
-        """The current pool if its copies still match `holdings`, or else a new one from `hire`."""
+        """The current pool if its workers' copies match `holdings`, or else a new one: `hire()`."""
         is_current = holdings.is_complete and self._holdings and holdings.matches(self._holdings)
         if self._pool is None or not is_current:
             self.dismiss()
@@ -114,7 +114,7 @@ class WorkerSet:
                 dataset, transform
             )  # workers make these changes too
             if user_may_have_set:
-                return epochs  # any of the changes may be set_epoch's, which workers repeat
+                return epochs  # any of the changes may come from set_epoch, which workers repeat
         memory.diagnostics.check_changes(changes)
         return epochs
 

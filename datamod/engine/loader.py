@@ -161,7 +161,7 @@ class DataLoader(data.DataLoader[T_co], frameworks.FrameworkHooks):
             if name in given and not hasattr(self, name):
                 setattr(self, name, value)
         self._worker_sets: weakref.WeakSet[WorkerSet] = weakref.WeakSet()
-        # Our own code goes through this, and never calls the public methods or reads those names.
+        # Our own code uses only this core, never the public methods or the attributes set above.
         self._datamod = LoaderCore(
             self,
             extras,
@@ -171,7 +171,7 @@ class DataLoader(data.DataLoader[T_co], frameworks.FrameworkHooks):
         )
         frameworks.after_init()
 
-    def __iter__(self) -> Any:  # torch declares its own private class
+    def __iter__(self) -> Any:  # torch's return type is a private class
         frameworks.before_iter()
         core = self._datamod
         latest: object = self._iterator

@@ -31,7 +31,7 @@ class FetchSpec:
     world_size: int
     training: bool
     in_blocks: bool = False  # as in `Sampling`
-    resident: Any = None  # a gather from a copy of the data on a device
+    resident: Any = None  # with resident=True, the `Gather` that reads the copy on the device
     pins: bool = False  # batches are delivered in pinned memory
 
     @property
@@ -63,7 +63,7 @@ class EpochSetup(NamedTuple):
 
 
 class Nothing(enum.Enum):
-    """Markers for a missing batch. None cannot serve, as a batch may itself be None."""
+    """Markers for a missing batch. None cannot serve, because a batch may itself be None."""
 
     EMPTIED = enum.auto()  # every sample was skipped
     ENDED = enum.auto()  # the stream has no more
@@ -74,14 +74,14 @@ class BatchReport:
     """A batch's skipped samples, stream position and warnings. Most batches have no report."""
 
     tried: int = 0  # samples read, including skipped ones
-    skipped: list[str] = field(default_factory=list)  # a message for each
+    skipped: list[str] = field(default_factory=list)  # a message for each skipped sample
     replaced: int = 0  # rows delivered in place of a fully skipped batch
     kept: Keys | None = None  # the keys in the batch, if they are not all those asked for
-    cloned_generators: list[str] = field(default_factory=list)
+    cloned_generators: list[str] = field(default_factory=list)  # paths; see `CloneWatch`
     worker: int = 0
     offset: StreamOffset | None = None
-    asked_worker_id: bool = False
-    digest: bytes | None = None  # of a stream's first batch
+    asked_worker_id: bool = False  # the worker's id was read, so the stream probably shards itself
+    digest: bytes | None = None  # a hash of a worker's first batch, to detect duplicated streams
     doubt: str | None = None  # a warning that a replayed stream gave different samples
 
 
@@ -100,7 +100,7 @@ class Executor(Protocol):
     """Turns tasks into batches: in this thread, on workers, or by wrapping another executor."""
 
     def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
-        """Begin a pass, dropping any unfinished one. `first_worker` gets the first task."""
+        """Begin a pass, dropping any unfinished pass. `first_worker` gets the first task."""
 
     def next(self) -> Delivery | None:
         """The next task's result, or None after the last. A task's error is raised in order."""

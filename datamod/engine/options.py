@@ -50,13 +50,13 @@ class LoaderMemory:
 
     cursor: Cursor
     dataset_epochs: DatasetEpochs
-    sampler_epochs: list[object]  # as last seen, for `follow_samplers`
+    sampler_epochs: list[object]  # each sampler's `epoch` as last seen, for `follow_samplers`
     skips: Skips = field(default_factory=Skips)
     diagnostics: Diagnostics = field(default_factory=Diagnostics)
-    choice: Choice = field(default_factory=Choice)  # of num_workers="auto"
+    choice: Choice = field(default_factory=Choice)  # what num_workers="auto" decided
     fillers: Fillers = field(default_factory=Fillers)
     recycler: Recycler = field(default_factory=Recycler)  # for batches made without workers
-    resident: Gather | None = None
+    resident: Gather | None = None  # with resident=True, reads the dataset's copy on the device
     waited: float = 0  # seconds that the consumer has spent in next()
 
     def follow_samplers(self, plan: Plan) -> None:

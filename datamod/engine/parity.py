@@ -12,17 +12,18 @@ from datamod.randomness.seeding import draw_seed
 
 
 def draw_at_iter(options: PassOptions, worker_set: WorkerSet) -> bool:
-    """Make the draws of torch's `iter(loader)`, and return whether the pass begins now, as there.
+    """Make the random draws of torch's `iter(loader)`, and return whether the pass begins now.
 
-    It must wait for `next()` if it has state to resume, or if the host has yet to set its epoch.
+    The pass waits for `next()` if it has state to resume, or the framework has yet to set its
+    epoch.
     """
     plan, cursor = options.plan, options.memory.cursor
     announces_late = plan is not None and plan.wants_epoch and cursor.host.announces_after_iter()
     waits = cursor.loaded is not None or announces_late
-    # Without workers, torch opens the sampler first. `WorkerSet.executor` then draws the seed.
+    # Without workers, torch calls iter(sampler) first. `WorkerSet.executor` then draws the seed.
     if worker_set.base_seed is None and (waits or options.workers):
         if plan is not None and plan.batch_size is None and not waits:
-            iter(plan.source)  # torch opens the sampler once more before it starts workers
+            iter(plan.source)  # torch makes an extra iter(sampler) call before it starts workers
         worker_set.base_seed = draw_seed(options.generator)
         if options.workers and isinstance(options.spec.dataset, IterDataPipe):
             draw_seed(options.generator)  # torch draws a second shared seed, and never uses it

@@ -68,7 +68,7 @@ class Routing:
         )
 
     def _device(self) -> torch.device | None:
-        """The device to deliver on. It is resolved only when needed, as that may start CUDA."""
+        """The device to deliver on. It is resolved lazily, because resolving may start CUDA."""
         return resolve_device(self._extras.device)
 
     @property
@@ -90,7 +90,7 @@ class Routing:
         return InStep(batches, rule, spec.training, self._memory.fillers, self._device())
 
     def has_worker_processes(self) -> bool:
-        """Whether the backend is "process". Tuned workers are for unchanging datasets only."""
+        """Whether the backend is "process". "tuned" is only for datasets that do not change."""
         return self._backend().name == "process"
 
     def fingerprint(self) -> State:
@@ -224,7 +224,8 @@ class Routing:
 def _count_batches(spec: FetchSpec, plan: Plan | None, rule: StepRule | None) -> int:
     if rule is not None and rule.length is not None:
         return rule.length
-    is_filled = rule is not None and not rule.first_step_only  # fillers pad it to rank 0's count
+    # Repeats pad a rank to rank 0's count.
+    is_filled = rule is not None and not rule.first_step_only
     if plan is not None:
         return len(plan.for_rank(0) if is_filled else plan)
     first = 0 if spec.training or is_filled else spec.rank

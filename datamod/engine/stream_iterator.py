@@ -72,7 +72,7 @@ class StreamIterator(LoaderIterator):
         seed = self._pipe_seed if spec.seed is None else derive(spec.seed, "pipes", start.epoch)
         offsets = list(tracker.offsets) if tracker.mark.step else []
         setup = setup._replace(offsets=offsets, pipe_seed=seed, is_alone=start.is_alone)
-        if start.step and not start.detail:  # the epoch was finished, by other workers
+        if start.step and not start.detail:  # the epoch was finished with another worker count
             return setup, iter(()), 0
         return setup, repeat((None, start)), tracker.turn
 

@@ -1,4 +1,4 @@
-"""Holding out contiguous rows, so that evaluation fetches only its own blocks of the data.
+"""Validation and test splits of contiguous rows, so evaluation fetches only a few storage blocks.
 
 The blocks are put in an order of which any prefix is spread evenly over the storage, and a held-out
 part takes the first rows in that order. With labels, it takes the first rows of each class.
@@ -12,9 +12,9 @@ from datamod.indices import Indices, RowSet
 from datamod.randomness.block_order import evenly
 from datamod.randomness.seeding import derive
 
-FEWEST_BLOCKS = 8  # that a held-out part is spread over
-_ENOUGH_BLOCKS = 64
-_AT_ONCE = 1 << 20  # rows
+FEWEST_BLOCKS = 8  # the fewest blocks that a held-out part is spread over
+_ENOUGH_BLOCKS = 64  # the most blocks that a small held-out part is spread over
+_AT_ONCE = 1 << 20  # the rows whose labels are counted at a time
 
 
 def hold_out_blocks(
@@ -39,7 +39,7 @@ def hold_out_blocks(
 def _line(firsts: Indices, count: int, key: int) -> tuple[Indices, Indices]:
     """The starts and sizes of runs of rows, in the order in which they are held out.
 
-    A small part gets the first rows of several blocks rather than all of one.
+    A small part gets the first rows of several blocks rather than all of one block.
     """
     filled = np.flatnonzero(np.diff(firsts))
     order = evenly(len(filled), key)

@@ -1,4 +1,4 @@
-"""Checksums of keys and samples that are the same in any process."""
+"""Checksums of keys and samples, stable across processes, to verify a replay on resume."""
 
 import math
 import re
@@ -12,10 +12,10 @@ import torch
 from datamod.aliases import Sample
 from datamod.nested import keys_of, part_of
 
-_ITEMS = 256  # sampled at even distances from a larger array
-_WHOLE = 4096  # up to here an array is read whole, as most of it may be padding
+_ITEMS = 256  # the items that are sampled, evenly spaced, from an array longer than `_WHOLE`
+_WHOLE = 4096  # an array up to this length is read whole, because most of it may be padding
 _PARTS = 32  # the most parts of containers that are read, in all
-_DEPTH = 6
+_DEPTH = 6  # the levels of nesting that are read
 _SCALARS = {int, float, bool, str, type(None)}
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 
@@ -30,9 +30,9 @@ def checksum(value: Sample, running: int = 0, most: int = _PARTS, depth: int = _
     if isinstance(value, bytes | bytearray):
         return zlib.crc32(value[:: _stride(len(value))], running)
     if type(value) is list and len(value) > most:
-        with suppress(TypeError, OverflowError):  # it works for a list of ints, such as token ids
+        with suppress(TypeError, OverflowError):  # a fast path for ints, such as token ids
             return zlib.crc32(array("q", value[:: _stride(len(value))]), running)
-    with suppress(Exception):  # users' objects may refuse any of this
+    with suppress(Exception):  # a user's object may raise at any of these steps
         if (items := _items_of(value)) is not None:
             if items.dtype != object:
                 return zlib.crc32(items.tobytes(), running)
@@ -57,7 +57,7 @@ def parts_of(value: Sample, most: int = _PARTS) -> list[Sample] | None:
 
 
 def _items_of(value: Sample) -> np.ndarray | None:
-    if isinstance(value, torch.Tensor):  # thinned out before it is converted or leaves its device
+    if isinstance(value, torch.Tensor):  # subsample before converting or leaving the device
         items = value.reshape(-1)[:: _stride(value.numel())]
         return (items.float() if items.dtype is torch.bfloat16 else items).numpy(force=True)
     if not hasattr(value, "__array_interface__"):

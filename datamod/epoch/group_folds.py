@@ -1,7 +1,7 @@
-"""Folds of whole groups, with each class spread over them as evenly as the groups allow.
+"""Stratified group k-fold: folds of whole groups, with each class spread as evenly as possible.
 
-They match scikit-learn 1.9's StratifiedGroupKFold; its earlier releases gave other folds. Rounding
-errors break its ties, so every sum here must add the same numbers in the same order.
+The folds match scikit-learn 1.9's StratifiedGroupKFold; its earlier releases gave other folds.
+Rounding errors break its ties, so every sum here must add the same numbers in the same order.
 """
 
 from itertools import pairwise
@@ -11,7 +11,7 @@ import numpy as np
 
 from datamod.indices import Indices
 
-_CELLS = 1 << 20  # of the table of groups by classes, at a time
+_CELLS = 1 << 20  # the cells of the groups-by-classes table that are built at a time
 
 
 def stratified_group_folds(labels: Indices, groups: Indices, folds: int, state: int) -> Indices:

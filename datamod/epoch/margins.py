@@ -14,7 +14,7 @@ from datamod.system.durations import duration
 
 @dataclass(frozen=True)
 class Timeline:
-    """The positions in time of rows that overlap, as sliding windows do.
+    """The positions in time of rows that overlap, such as sliding windows.
 
     Time steps are numbered through all series. A row's input is the `before` steps up to its entry
     in `places`, and its target is the `after` steps from there on.
@@ -29,7 +29,7 @@ class Timeline:
 
 
 def kept_apart(parts: Parts, timeline: Timeline) -> Parts:
-    """`parts` without the rows whose input or target overlaps a target of a later part."""
+    """`parts` without the rows whose input or target overlaps a target of a later split."""
     parts = dict(parts)
     for part, later in combinations(PARTS, 2):
         places, held = timeline.places[parts[part]], timeline.places[parts[later]]
@@ -67,7 +67,7 @@ def with_gap(
         own = ends[rows]
         if isinstance(gap, str):
             is_clear = start - own > np.timedelta64(duration(gap))
-        elif timeline is not None and gap:  # half a step more, as months differ in length
+        elif timeline is not None and gap:  # plus half a step, because months vary in length
             is_clear = (start - own) / timeline.step > gap + 0.5
         else:
             earlier = np.unique(times[times < start])

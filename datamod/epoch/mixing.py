@@ -1,9 +1,10 @@
-"""The order of a mixture: one endless sequence of draws, which is cut into epochs.
+"""The sampling order of a weighted mixture of datasets ("parts"), which can resume at any draw.
 
-Each part has an arc of a circle, as wide as its share. Every draw turns a pointer by a fixed angle,
-and goes to the part that it points at. That part gives its next row; one pass through all its rows
-is a "lap". The number of draws that have fallen in an arc can be computed in logarithmic time, so
-any draw is found without those before it.
+The order is one endless sequence of draws, cut into epochs. Each part has an arc of a circle, as
+wide as its share. Every draw turns a pointer by a fixed angle, and goes to the part that it points
+at. That part gives its next row; one pass through all its rows is a "lap". The number of draws that
+have fallen in an arc can be computed in logarithmic time, so any draw is found without those before
+it.
 
 A part that is read in blocks has "lanes", as it does outside a mixture: interleaved sequences of
 rows from separate blocks. A draw takes the next row of its lane, so that a rank keeps to its own
@@ -29,7 +30,7 @@ from datamod.samplers import ArraySampler
 from datamod.state_codec import require_version
 
 VERSION = 2  # version 1 has no lanes, and is still written if no part has any
-_CIRCLE = 1 << 40
+_CIRCLE = 1 << 40  # the positions on the circle
 # With n ranks, each sees the pointer turn by n times this angle. The value was found by a search,
 # so that 1,000 turns spread evenly for each of the world sizes that the tests list.
 _ANGLE = 421_277_274_099
@@ -50,8 +51,8 @@ class Phase(NamedTuple):
 class MixedPart(NamedTuple):
     """One part of a mixture, and the sampler that orders its rows."""
 
-    first_row: int  # among the rows of all parts
-    sampler: ArraySampler  # one of its epochs is a lap
+    first_row: int  # the part's offset in the concatenation of all parts
+    sampler: ArraySampler  # one epoch of this sampler is one lap
     lanes: int = 1  # position p of a lap is in lane p % lanes
 
 
@@ -70,7 +71,7 @@ class PartsSampler(ArraySampler):
 
     @property
     def lanes(self) -> int:
-        """The parts' common lanes. Ranks keep to their own blocks if their count divides it."""
+        """The GCD of the parts' lane counts. If the world size divides it, ranks share no lanes."""
         own = (part.lanes for part in self.sources.values() if part.lanes > 1)
         return (math.gcd(*own) or 1) if self._has_lanes else 1
 
@@ -179,8 +180,8 @@ class _Lanes:
 
     def __init__(self, dial: "_Dial", part: int, size: int, lanes: int, period: int) -> None:
         self._dial, self._part, self._size, self._period = dial, part, size, period
-        self._due = (size - np.arange(lanes) + lanes - 1) // lanes
-        # Lanes that are a large power of two apart are the likeliest to be one rank's.
+        self._due = (size - np.arange(lanes) + lanes - 1) // lanes  # the rows in each lane
+        # Lanes a large power of two apart are the likeliest to belong to the same rank.
         self._nearest = sorted(range(lanes), key=lambda gap: -math.gcd(gap, lanes & -lanes))
         self._lap_starts: dict[int, int] = {}
 
@@ -202,7 +203,7 @@ class _Lanes:
         return np.array(turns[-len(draws) :])
 
     def _known_before(self, draw: int, lap: int) -> tuple[int, list[int]]:
-        """A draw of the lap, up to `draw`, before any lane ran out, and each lane's count."""
+        """A draw up to `draw` at which no lane had run out in this lap, and the lanes' counts."""
         if lap not in self._lap_starts:
             self._lap_starts[lap] = bisect_left(
                 range(draw), lap * self._size, key=lambda n: self._dial.visits(self._part, range(n))
@@ -253,7 +254,7 @@ class _Dial:
             if first == end:
                 continue
             circle, angle, place = self._pointer(widths, draws.start + first * draws.step)
-            # The pointer is in an arc if it has passed the start once more often than the end.
+            # The pointer is in an arc if it has crossed its start once more than its end.
             for sign, mark in ((1, sum(widths[:part])), (-1, sum(widths[: part + 1]))):
                 passes = _floor_sum(end - first, angle * draws.step, place + circle - mark, circle)
                 total += sign * passes
@@ -278,12 +279,12 @@ def _in_force(phases: Sequence[Phase], draw: int) -> Phase:
 
 
 def _floor_sum(terms: int, step: int, first: int, divisor: int) -> int:
-    """The sum of (first + n * step) // divisor for n below `terms`, by Euclid's steps."""
+    """The sum of (first + n * step) // divisor for n below `terms`, by Euclid's algorithm."""
     total = 0
     while terms:
         total += terms * (terms - 1) // 2 * (step // divisor) + terms * (first // divisor)
         step, first = step % divisor, first % divisor
-        # What is left counts the grid points under a line, which can be counted sideways too.
+        # What is left counts the grid points under a line, so swap the axes and count again.
         terms, first = divmod(first + terms * step, divisor)
         step, divisor = divisor, step
     return total

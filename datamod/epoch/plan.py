@@ -26,8 +26,8 @@ from datamod.randomness.rewinder import Rewinder
 from datamod.randomness.seeding import derive, private_globals
 from datamod.sources.ragged import Ragged, spans
 
-_SPARES = 32
-_DRAWN_AT_ONCE = 1024
+_SPARES = 32  # the batches kept to replace a batch whose samples were all skipped
+_DRAWN_AT_ONCE = 1024  # the draws between checks of the limits in `run_sampler`
 
 
 class NotRows(TypeError):
@@ -38,8 +38,8 @@ class NotRows(TypeError):
 class Epoch:
     """The batches of all ranks in one epoch, step by step, as rows of the loader's dataset."""
 
-    rows: Indices  # of all batches, end to end
-    sizes: Indices  # of each batch
+    rows: Indices  # the rows of all batches, concatenated
+    sizes: Indices  # the size of each batch
     draws: int  # how many rows or whole batches the sampler gave
     dropped: int  # rows left out by drop_last
     repeated: int | None  # rows repeated to even out the ranks; None if the sampler shards
@@ -85,7 +85,7 @@ class Plan(Sampling):
 
     @property
     def _multiple(self) -> int:
-        """The number of draws to a multiple of which a short last step is padded."""
+        """A short last step is padded to a multiple of this number of draws."""
         return self.width if self.in_blocks else self.world_size
 
     def tasks(self, start: Bookmark) -> Iterator[Task]:
@@ -120,7 +120,7 @@ class Plan(Sampling):
             Replay(self, end).restore_sampler()
 
     def order(self, epoch: int) -> Order:
-        """The global draws of an epoch, for a plan that seeks or regroups."""
+        """The global draws of an epoch, for a plan that can compute them from its seed."""
         if not self.regroups:
             assert self.ours is not None
             return self.ours.checked_order(self._key(epoch))
@@ -132,15 +132,15 @@ class Plan(Sampling):
     ) -> tuple[Ragged, bool]:
         """Return the rows of each global draw of `epoch`, and whether they are the whole epoch.
 
-        Drawing may stop early after `most` draws or `seconds`. The sampler is put back afterwards,
-        so one that counts its own passes shows the next of them.
+        Drawing may stop early after `most` draws or `seconds`. The sampler's state is restored
+        afterwards, so a sampler that counts its own passes shows its next pass.
         """
         with self.borrowed():
             return self.run_sampler(epoch, most, seconds)
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """A block in which the sampler may be run. It and the global generators are then reset."""
+        """A context for running the sampler, which then restores it and the global generators."""
         if self.seeks and not self.wants_epoch:  # its order is a pure function
             yield
             return
@@ -232,7 +232,7 @@ class Plan(Sampling):
 
 
 def count_steps(draws: int, width: int, drop_last: bool, first: int) -> int:
-    """The number of groups of `width` in `draws`. A short one counts if it has an index `first`."""
+    """The number of steps of `width` in `draws`. A short step counts if it has an index `first`."""
     return draws // width if drop_last else max(0, -(-(draws - first) // width))
 
 

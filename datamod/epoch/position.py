@@ -1,7 +1,7 @@
 """Bookmarks, which say where a loader resumes, and the rank of this process.
 
 A `Plan` puts a bookmark on each task, the `Cursor` keeps the latest, and `engine/resume/state.py`
-stores it. So the fields of `Bookmark` and the keys of `ResumeDetail` keep their spelling.
+stores it. So the fields of `Bookmark` and the keys of `ResumeDetail` must not be renamed.
 """
 
 from collections.abc import Mapping
@@ -12,18 +12,18 @@ import torch.distributed as dist
 
 
 class ResumeDetail(TypedDict, total=False):
-    """What a sampler or stream that cannot seek needs in order to get back to a bookmark."""
+    """The extra state for resuming a sampler or stream that cannot jump to a position."""
 
     rank: int  # whose detail this is; see `detail_rank`
-    alone: bool  # one rank saved it in an emergency, so the other ranks' details are missing
+    alone: bool  # saved after an exception or a signal, so the other ranks' details are missing
     # For a sampler. `Replay` writes and reads these.
     check: int  # the checksum of all draws so far
     next: int  # the checksum of the next step's draws
     any_key: bool  # the checksums cover keys that are not ints
     first: object  # the sampler's encoded state_dict() at the start of the epoch
-    own: object  # and the same after `at` draws
+    own: object  # the sampler's encoded state_dict() after `at` draws
     at: int
-    generator: torch.Tensor  # without a seed, the state from which the order was drawn
+    generator: torch.Tensor  # without a seed, the RNG state from which the order was drawn
     # For a stream. `StreamTracker` writes and reads these.
     lanes: list[list[Any]]  # each worker's `StreamOffset`, without its trail
     trails: list[list[list[int]] | None]  # each worker's `Trail`
@@ -47,7 +47,7 @@ class Bookmark(NamedTuple):
 
     @property
     def is_alone(self) -> bool:
-        """Whether one rank saved it in an emergency, without the other ranks' bookmarks."""
+        """Whether one rank saved it after an exception or a signal, without the other ranks."""
         return "alone" in (self.detail or ())
 
     def is_another_ranks(self, world_size: int) -> bool:
@@ -55,7 +55,7 @@ class Bookmark(NamedTuple):
         return bool(self.detail and self.detail["rank"] != detail_rank(world_size))
 
     def without_state(self) -> "Bookmark":
-        """Return it with only the detail that checks a replay, and no sampler's own state."""
+        """Return a copy with only the detail that checks a replay, and no sampler state."""
         detail, kept = self.detail or {}, ResumeDetail()
         for key in ("rank", "check", "any_key"):
             if key in detail:
@@ -77,8 +77,8 @@ def process_rank() -> tuple[int, int]:
 
 
 def detail_rank(world_size: int) -> int:
-    """The rank that a mark's detail belongs to.
+    """The rank that a bookmark's detail belongs to.
 
-    It is 0 if the loader shards the data (`world_size` > 1), as all ranks then draw alike.
+    It is 0 if the loader shards the data (`world_size` > 1), because all ranks then draw alike.
     """
     return process_rank()[0] if world_size == 1 else 0

@@ -1,4 +1,4 @@
-"""Drawing from a sampler that cannot seek, in a way that can still be resumed.
+"""Resumable iteration of a sampler that cannot jump to a position, such as a user's own sampler.
 
 Users' samplers keep their state in many ways, so a resume tries several, and checks each result
 against a saved checksum of the draws.
@@ -28,7 +28,7 @@ from datamod.randomness.seeding import derive, private_globals
 from datamod.samplers import SequentialSampler
 
 _NOTHING = nullcontext()
-_UNREAD: Keys = object()
+_UNREAD: Keys = object()  # nothing has been peeked at; None means that the sampler has ended
 ALONE = (
     "The checkpoint was saved after an exception or a signal, and lacks the other ranks' places, "
     "so an earlier one may still resume. "
@@ -43,15 +43,15 @@ class Replay:
 
     def __init__(self, sampling: Sampling, start: Bookmark) -> None:
         self.sampling, self.start = sampling, start
-        self.head: list[Keys] = []  # the epoch's first draws, if a resume will find them again
+        self.head: list[Keys] = []  # the epoch's first draws, to pad its last step, if replayable
         rank = detail_rank(sampling.world_size)
-        # A host may hand rank 0's state to every rank, where its details may not apply.
+        # A framework may hand rank 0's state to every rank, where its details may not apply.
         self.saved: ResumeDetail = {}
         if start.detail and start.detail["rank"] == rank:
             self.saved = start.detail
         self.detail: ResumeDetail = {"rank": rank, **self.saved}
         self.detail.pop("alone", None)
-        self.owner = sampling.stateful_sampler()
+        self.owner = sampling.stateful_sampler()  # the sampler that has state_dict(), if any
         # The first release left keys that are not ints out of its checksums.
         self.checks_any_key = not self.saved or "any_key" in self.saved
         self.has_other_keys = "any_key" in self.saved
@@ -114,9 +114,9 @@ class Replay:
         return reader
 
     def _ways_back(self) -> Iterator[tuple["_Draws", bool]]:
-        """Yield readers that may reach the saved position, and whether each starts from "own".
+        """Yield readers that may reach the saved position, and whether each uses saved state.
 
-        It tries the sampler's saved state, then a replay of the epoch, then one of all epochs.
+        It tries the sampler's saved state, then a replay of the epoch, then a replay of all epochs.
         """
         sampling, epoch = self.sampling, self.start.epoch
         pristine = [_attributes(sampler) for sampler in sampling.samplers]
@@ -127,11 +127,12 @@ class Replay:
         reader = self._from_the_top()
         self._load("first")
         yield reader, False
-        # Its order may follow from its earlier passes, as when it shuffles a list in place.
+        # The order may depend on earlier passes, as when a sampler shuffles a list in place.
         may_count_passes = self.owner is None and hasattr(sampling.source, "__len__")
         if sampling.seed is not None and may_count_passes and "alone" not in self.saved:
             for sampler, attributes in zip(sampling.samplers, pristine):
-                (held := getattr(sampler, "__dict__", {})).clear()  # a count may begin in its class
+                # A counter may be a class attribute.
+                (held := getattr(sampler, "__dict__", {})).clear()
                 held.update(attributes)
             for earlier in range(epoch):
                 sampling.tell_epoch(earlier)
@@ -183,7 +184,7 @@ class _Draws:
         if sampling.ours is not None and sampling.batch_size:
             self._groups = regroup(sampling.ours.unseeded_blocks(), sampling.width)
             return
-        # torch opens a sampler at the first batch, or at once if it does no batching itself.
+        # torch calls iter(sampler) at the first batch, or at once if it does no batching itself.
         draws: Iterator[Keys]
         if sampling.batch_size or sampling.seed is not None or replay.start.position:
             draws = chain.from_iterable([sampling.source])
@@ -196,7 +197,7 @@ class _Draws:
 
     def read_up_to(self, position: int) -> None:
         while (wanted := position - self.position) > 0 and (group := self.peek()) is not None:
-            if wanted < len(group):  # it was saved with another batch size
+            if wanted < len(group):  # the position was saved with another batch size
                 self._peeked, rest = group[:wanted], group[wanted:]
                 if isinstance(group, list):
                     self._draws = chain(rest, self._draws)
@@ -267,10 +268,10 @@ class _Draws:
 
 
 def report_unchecked_replay(name: str, saved: Bookmark, has_state: bool, is_seeded: bool) -> None:
-    """Warn that a self-sharding source must be replayed unchecked, as another rank saved its state.
+    """Warn that a self-sharding source is replayed unchecked, because the state is another rank's.
 
-    It raises instead if the source has state and the loader has a seed. A stateless source whose
-    mark is "alone" passes silently: the rank that saved it checks the same replay.
+    It raises instead if the source has state and the loader has a seed. A stateless source passes
+    silently if `saved.is_alone`, because the rank that saved the state checks the same replay.
     """
     assert saved.detail is not None
     if saved.is_alone and not has_state:
@@ -286,7 +287,7 @@ def report_unchecked_replay(name: str, saved: Bookmark, has_state: bool, is_seed
 
 
 def opened(iterable: Iterable[Sample]) -> Iterator[Sample]:
-    """An iterator that hides `iterable`'s own from later iter() calls, at which some restart."""
+    """An iterator over `iterable` that ignores later iter() calls, which restart some iterators."""
     return map(next, repeat(iter(iterable)))
 
 

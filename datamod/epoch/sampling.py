@@ -1,4 +1,4 @@
-"""Working out what kind of sampler a loader has, and how many of its draws make a step."""
+"""Classifying a loader's sampler, and counting the draws (indices or whole batches) in a step."""
 
 from typing import Any
 
@@ -33,13 +33,13 @@ class Sampling:
         source: what gives the draws: the sampler, or a batch sampler that makes its own batches.
         samplers: the source, and the sampler inside it if it has one.
         ours: the innermost sampler as an `ArraySampler`, or None if it cannot be read as one.
-        draws_batches: whether each draw is a whole batch, as a batch sampler makes its own.
+        draws_batches: whether each draw is a whole batch, from a custom batch sampler.
         batch_size: None if each draw is a whole batch, or batching is off.
         width: the number of draws in one step, over all ranks.
         seeks: whether any position in an epoch can be computed from the seed.
         regroups: whether the source is a batch sampler that computes its batches from the seed.
         presharded: whether the sampler shards itself over `replicas` ranks. `world_size` is then 1.
-        training: whether a short last step is padded, so that all ranks take as many steps.
+        training: whether a short last step is padded, so that all ranks take equally many steps.
         in_blocks: whether each rank takes a contiguous block of a step's draws. The last step is
             then padded to full size.
     """
@@ -60,7 +60,7 @@ class Sampling:
         if batched and is_plain_batching(index_sampler):
             self.source, self.batch_size = index_sampler.sampler, index_sampler.batch_size
         self.draws_batches = draws_batches = batched and self.batch_size is None
-        # The source and the sampler inside it: either may want the epoch, or be sharded already.
+        # The source and the sampler inside it: either may have set_epoch, or shard itself.
         inner = getattr(self.source, "sampler", None) if draws_batches else None
         self.samplers = [self.source] if inner is None else [self.source, inner]
         self.ours = as_array_sampler(self.samplers[-1], seeded=seed is not None)

@@ -19,7 +19,7 @@ from datamod.randomness.seeding import derive
 
 PARTS = ("train", "val", "test")
 Parts = dict[str, Indices]
-Cut = Callable[[Indices, int, str], Indices]  # (rows, about how many, for which part) -> those rows
+Cut = Callable[[Indices, int, str], Indices]  # (rows, count, part) -> about `count` of the rows
 
 
 def held_counts(total: int, val: float, test: float) -> dict[str, int]:
@@ -62,8 +62,8 @@ def _count(part: str, size: float, total: int) -> int:
 def at_random(seed: int, labels: Indices | None = None, must_stratify: bool = False) -> Cut:
     """A cut of random rows, stratified by `labels` where possible.
 
-    When it stratifies, a class with one row stays in training. `must_stratify` puts every other
-    class on both sides, or raises.
+    When it stratifies, a class with one row stays in training. `must_stratify` puts all remaining
+    classes in both splits, or raises.
     """
 
     def cut(rows: Indices, count: int, part: str) -> Indices:
@@ -94,7 +94,7 @@ def at_random(seed: int, labels: Indices | None = None, must_stratify: bool = Fa
 
 
 def _give_every_class(side: Indices, other: Indices, labels: Indices) -> None:
-    """Trade rows of `side`'s largest class for one of each class that it lacks."""
+    """Swap rows of `side`'s largest class with `other`, for a row of each class `side` lacks."""
     for lacking in np.setdiff1d(labels[other], labels[side]):
         give = np.argmax(labels[side] == np.bincount(labels[side]).argmax())
         take = np.argmax(labels[other] == lacking)
@@ -112,7 +112,7 @@ def by_group(seed: int, groups: Indices) -> Cut:
         for group in permutation(len(sizes), derive(seed, "split", part))[:].tolist():
             if missing <= 0 or len(chosen) == len(sizes) - 1:
                 break
-            if sizes[group] < 2 * missing:  # it brings the size nearer
+            if sizes[group] < 2 * missing:  # adding the group brings the size nearer to `count`
                 chosen.append(group)
                 missing -= sizes[group]
         return rows[np.isin(codes, chosen or [sizes.argmin()])]

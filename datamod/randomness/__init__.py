@@ -1,1 +1,1 @@
-"""Keys, computed permutations, and control of random generators."""
+"""Derived seeds ("keys"), lazily computed permutations, and control of random generators."""

@@ -1,8 +1,9 @@
-"""A shuffle that keeps to a few blocks of neighbouring rows at a time.
+"""A shuffle for data that is fetched in blocks of rows, which needs only a few blocks at a time.
 
-The blocks are taken evenly from all over the data, and dealt into lanes of equal length. A lane
-shuffles the rows of a window of its blocks, and then goes on to the next window. Draws take the
-lanes in turn, so a rank keeps to its own lanes if the world size divides their number.
+The blocks are taken evenly from all over the data, and dealt into "lanes": sequences of rows of
+equal length. A lane shuffles the rows of a window of its blocks, and then goes on to the next
+window. Draws take the lanes in turn, so a rank reads only its own lanes if the world size divides
+the number of lanes. Planning takes time and memory for each block, and none for each row.
 
 Planning takes time and memory for each block, and none for each row.
 """
@@ -17,7 +18,7 @@ from datamod.indices import Floats, Indices
 from datamod.randomness.permutations import Order, random_bits, uniform
 from datamod.randomness.seeding import derive
 
-OPEN_FILES = 48  # compressed ones, over all lanes
+OPEN_FILES = 48  # the compressed files that are open at once, over all lanes
 _FEISTEL_ROUNDS = 6
 _ONE = np.uint64(1)
 
@@ -29,7 +30,7 @@ def block_order(bounds: Indices, lanes: int, window: int, key: int) -> Order:
     sizes = np.diff(bounds)[blocks]
     starts, owners = _deal(sizes, lanes, window, derive(key, "lanes"))
 
-    # The line is all lanes end to end, as they were dealt.
+    # The "line" is the concatenation of all lanes, as they were dealt.
     in_line = owners.repeat(np.diff(starts)).argsort(kind="stable")
     line_ends = sizes[in_line].cumsum()
     to_row = bounds[blocks[in_line] + 1] - line_ends
@@ -38,7 +39,7 @@ def block_order(bounds: Indices, lanes: int, window: int, key: int) -> Order:
     line_bounds = np.r_[0, window_ends][lane_of.searchsorted(np.arange(lanes + 1))]
     line_starts, held = line_bounds[:-1], np.diff(line_bounds)
 
-    # Short lanes end with what the long ones have over, so a shared block is fetched only once.
+    # Short lanes end with the long lanes' surplus rows, so a shared block is fetched only once.
     due = (total - np.arange(lanes) + lanes - 1) // lanes
     spare, short = np.maximum(held - due, 0), np.maximum(due - held, 0)
     lane_starts, spare_ends = due.cumsum() - due, spare.cumsum()
@@ -63,8 +64,8 @@ def streamed_order(
 ) -> Order:
     """Like `block_order`, for files that can only be read from their start, such as gzipped ones.
 
-    `streams` has the file of each block. A lane has whole files, and goes through a few at a time.
-    If the data `fits` the cache, it only begins so, and then takes its blocks evenly.
+    `streams` has the file of each block. A lane has whole files, and reads a few at a time. If the
+    data `fits` the cache, only a lane's first blocks are in that order; the rest are taken evenly.
     """
     total, together = int(bounds[-1]), max(OPEN_FILES // lanes, 1)
     due = (total - np.arange(lanes) + lanes - 1) // lanes
@@ -73,7 +74,7 @@ def streamed_order(
         first = min(together, window, len(own))
         if fits:
             own[first:] = own[first:][evenly(len(own) - first, derive(key, "blocks", lane))]
-        # The windows grow, so that a start is quick, and differ, so that lanes fetch in turn.
+        # Windows start small for a quick start, and differ by lane so that lanes fetch in turn.
         growing = np.r_[first, first * (1 + lane / lanes) * 2.0 ** np.arange(1, 32)]
         ends = np.r_[growing.clip(1, window), [window] * (len(own) // window)].astype(int).cumsum()
         runs.append(own)
@@ -110,7 +111,7 @@ def _lanes_of_files(
         in_line = (turns + within / counts[own].repeat(counts[own])).argsort(kind="stable")
         blocks = filled[(heads[own].repeat(counts[own]) + within)[in_line]]
         runs = np.stack([bounds[blocks], bounds[blocks + 1]], axis=1)
-        # A long lane gives away the heads of its last files, which cost others the least to read.
+        # A long lane gives away the start of its last files, the cheapest part for others to read.
         early = np.diff(runs[turns < turns.max(initial=0)]).sum()
         before, rest = _parted(runs, min(early, wanted))
         given, after = _parted(rest, rows[own].sum() - wanted)
@@ -123,7 +124,7 @@ def _lanes_of_files(
 
 
 def _deal_files(sizes: Indices, lanes: int) -> Indices:
-    """Each file's lane: the shortest. The last go by falling size, so that lanes end up alike."""
+    """Assign each file to the shortest lane. The last files go largest first, to even lanes out."""
     last = max(len(sizes) - 3 * lanes, 0)
     queue, owners = [(0, lane) for lane in range(lanes)], np.empty_like(sizes)
     for file in np.r_[:last, last + np.argsort(-sizes[last:], kind="stable")].tolist():
@@ -134,14 +135,14 @@ def _deal_files(sizes: Indices, lanes: int) -> Indices:
 
 
 def _parted(runs: Indices, count: int) -> tuple[Indices, Indices]:
-    """The runs of the first `count` rows, and those of the others."""
+    """The runs of the first `count` rows, and the runs of the remaining rows."""
     starts, stops = runs.T
     cuts = (stops + count - (stops - starts).cumsum()).clip(starts, stops)
     return np.c_[starts, cuts][starts < cuts], np.c_[cuts, stops][cuts < stops]
 
 
 def _in_windows(slots: Indices, cuts: Indices, key: int) -> Indices:
-    """Where a shuffle between each two `cuts` takes these slots."""
+    """The positions of `slots` after a shuffle within each window. `cuts` bound the windows."""
     after = np.searchsorted(cuts, slots, side="right")
     first = cuts[after - 1]
     keys = random_bits(derive(key, "windows"), first)
@@ -157,14 +158,14 @@ def weighted_block_order(
     key: int,
     each_once: Callable[[Indices, int, int, int], Order] = block_order,
 ) -> Order:
-    """Each row as often as its weight is due, rounded up or down by chance.
+    """Return an order with each row in proportion to its weight, rounded up or down at random.
 
-    The draws are evenly apart on the line of all weights, so those of a block are neighbours too.
+    This is systematic sampling of the cumulative weights, so a block's draws are contiguous too.
     """
     ends = np.cumsum(weights / weights.max())
     ends *= draws / ends[-1]
     ends += uniform(derive(key, "rounding"), np.arange(1))
-    ends = np.minimum(ends, draws).astype(np.int64)  # the draws up to and with each row
+    ends = np.minimum(ends, draws).astype(np.int64)  # the cumulative draws, including each row
     ends[np.flatnonzero(weights)[-1] :] = draws
     order = each_once(np.where(bounds, ends[bounds - 1], 0), lanes, window, key)
     return Order(draws, lambda positions: np.searchsorted(ends, order.at(positions), side="right"))
@@ -182,18 +183,18 @@ def evenly(count: int, key: int) -> Indices:
 
 
 def _deal(sizes: Indices, lanes: int, window: int, key: int) -> tuple[Indices, Indices]:
-    """Where each window starts among the blocks, and its lane: the one that runs out next.
+    """Return each window's first block, and its lane, which is the lane that runs out next.
 
-    So the blocks that are open at any time are about one stretch of their order.
+    So the blocks in use at any time are roughly consecutive in the blocks' order.
     """
     # The first windows differ in length, so that the lanes do not all fetch at once.
     firsts = np.r_[0, np.cumsum(1 + np.arange(lanes) * window // lanes)]
     starts = np.r_[firsts[:-1], firsts[-1] : len(sizes) : window]
     starts = np.append(starts[starts < len(sizes)], len(sizes))
     rows = np.add.reduceat(sizes, starts[:-1])
-    # Lanes that took their turns in step would each keep to some stretches of the data.
+    # Without random delays, lanes would take strict turns and each see only some of the data.
     delays = random_bits(key, np.arange(len(rows))) % np.uint64(sizes.sum() // len(sizes) + 1)
-    # A lane is one int, with its place in time above its number, so that a heap finds it.
+    # Each heap entry is one int: the time at which a lane runs out * lanes + the lane's number.
     queue, held, owners = [lane - lanes for lane in range(lanes)], [0] * lanes, []
     for count, delay in zip(rows.tolist(), delays.tolist()):
         owners.append(lane := queue[0] % lanes)
@@ -203,10 +204,10 @@ def _deal(sizes: Indices, lanes: int, window: int, key: int) -> tuple[Indices, I
 
 
 def _shuffle(values: Indices, counts: Indices, keys: NDArray[np.uint64]) -> Indices:
-    """A Feistel network for each value, over its own count and with its own key."""
+    """Permute each value within `range(count)` by a Feistel network, with its own count and key."""
     bits = np.maximum(np.frexp(counts - 1)[1], 2).astype(np.uint64)
     shuffled, left = values.astype(np.uint64), np.arange(len(values))
-    while len(left):  # results past their count go through it again
+    while len(left):  # cycle walking: results that are out of range go through again
         low_bits, key = bits[left] >> _ONE, keys[left]
         masks = (_ONE << low_bits) - _ONE, (_ONE << bits[left] - low_bits) - _ONE
         halves = [shuffled[left] & masks[0], shuffled[left] >> low_bits]

@@ -1,4 +1,4 @@
-"""Random generators that a dataset, sampler or collate holds as attributes."""
+"""Seeding, saving and watching the random generators inside a dataset, sampler or collate."""
 
 import copy
 import pickle
@@ -18,7 +18,7 @@ from datamod.randomness.seeding import derive, private_globals, seed_globals
 Rng = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
 _KINDS = get_args(Rng)
 _GLOBALS = (np.random.rand.__self__, random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
-_SEARCH_WORDS = 1 << 20
+_SEARCH_WORDS = 1 << 20  # how far ahead `_continues` searches a generator's output
 
 
 class HeldGenerators:
@@ -29,7 +29,7 @@ class HeldGenerators:
         self.by_path: dict[str, Rng] = self._search.by_path
 
     def missed(self) -> str | None:
-        """Return the path of something that holds further generators. It reads all the data."""
+        """Return the path of an object whose generators the search missed. Reads all the data."""
         return self._search.missed()
 
     def seed(self, key: int) -> None:
@@ -38,7 +38,7 @@ class HeldGenerators:
             _reseed(generator, derive(key, path))
 
     def seeded(self, key: int, restore: bool) -> AbstractContextManager[None]:
-        """Seed these and the global generators; with `restore`, only inside the block."""
+        """Seed the held and the global generators; with `restore`, only inside the block."""
         if restore:
             return self._seeded_inside(key) if self.by_path else private_globals(key)
         self.seed(key)
@@ -66,7 +66,7 @@ class HeldGenerators:
         return {path: _clone(generator) for path, generator in self.by_path.items()}
 
     def keep_unchanged(self, copies: dict[str, Rng]) -> None:
-        """Forget the generators that have been used or seeded since `copies()` returned these."""
+        """Forget the generators that have been used or seeded since `copies` were taken."""
         self.by_path = {p: now for p, now in self.by_path.items() if not _moved(copies[p], now)}
 
     def any_moved(self, copies: dict[str, Rng]) -> bool:

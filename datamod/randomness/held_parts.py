@@ -16,7 +16,7 @@ import torch
 CONTAINERS = (list, tuple, set, frozenset, dict, deque)
 ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, range, slice})
 CONSTANTS = (enum.Enum, PurePath, np.generic, np.dtype, torch.dtype, torch.device)
-_ALBUMENTATIONS_NOTES = ("params", "processors")  # of its last call
+_ALBUMENTATIONS_NOTES = ("params", "processors")  # attributes that only record the latest call
 
 
 def is_constant(value: object) -> bool:
@@ -50,9 +50,9 @@ def attributes_of(value: Any) -> dict[str, object]:
     if kind is MethodType:
         return {"__func__": value.__func__, "__self__": value.__self__}
     with suppress(AttributeError):
-        parts = dict(object.__getattribute__(value, "__dict__"))  # past a user's __getattr__
+        parts = dict(object.__getattribute__(value, "__dict__"))  # bypasses user hooks
     for slot in _slots(kind.__mro__):
-        with suppress(AttributeError):  # it is not set
+        with suppress(AttributeError):  # the slot is not set
             parts[slot.__name__] = slot.__get__(value)
     if issubclass(kind, partial):
         parts |= {"func": value.func, "args": value.args, "keywords": value.keywords}

@@ -1,6 +1,6 @@
-"""A walk through the attributes of a user's object, with limits on its depth and size.
+"""A breadth-first walk of a user's object, with limits, to find what a dataset or sampler holds.
 
-The generators that it finds are seeded from these paths, so its order and limits must stay.
+Random generators are seeded from the paths that it yields, so its order and limits must not change.
 """
 
 import functools
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 _MAX_VALUES = 5000
-_MAX_ITEMS = 100  # a longer container holds data, not parts
+_MAX_ITEMS = 100  # a longer container is taken to be data, and is not searched
 _MAX_DEPTH = 8
 _OPAQUE = (type, types.ModuleType, logging.Logger, np.ndarray, torch.Tensor, str, bytes)
 # A dataset that points back at its trainer or loader does not own what they hold.
@@ -47,7 +47,7 @@ def _parts(value: object) -> list[tuple[str, object]]:
     if isinstance(value, types.MethodType | types.BuiltinMethodType):
         return [(".__self__", value.__self__)]
     try:
-        held = object.__getattribute__(value, "__dict__")  # past any __getattr__ of the user's
+        held = object.__getattribute__(value, "__dict__")  # bypasses a user's attribute hooks
     except AttributeError:
         return []
     return [(f".{key}", item) for key, item in list(held.items())]

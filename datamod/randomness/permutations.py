@@ -1,4 +1,4 @@
-"""Random orders as pure functions of a key, computed only where they are read.
+"""Random orders as pure functions of a key (a seed), computed only at the positions read.
 
 The randomness is SplitMix64 of a counter, not a library's generator, so that a seed keeps its
 order whatever NumPy and torch change.
@@ -26,7 +26,7 @@ class Order:
     Args:
         length: the number of draws in the epoch.
         at: takes an int64 array of places in the epoch, and returns an int64 array of the rows
-            drawn there. It is called in any order, and must always agree.
+            drawn there. It is called in any order, and must always give the same row for a place.
     """
 
     length: int
@@ -68,7 +68,7 @@ def permutation(count: int, key: int) -> Order:
     """Return a shuffle of the numbers below `count`."""
     if count > 1 << _SORTED_BITS:
         return computed_permutation(count, key)
-    # Each row rides in the low bits of its random number, so a plain sort does an argsort's work.
+    # Each row's number is kept in the low bits of its random number, so a sort acts as an argsort.
     tagged = np.arange(count, dtype=np.uint64)
     for first in range(0, count, BLOCK):
         rows = tagged[first : first + BLOCK]
@@ -128,7 +128,7 @@ def cycled_permutations(count: int, draws: int, key: int) -> Order:
 
 
 def weighted_draws(weights: Floats, draws: int, chances: Callable[[Indices], Floats]) -> Order:
-    """Return draws with replacement. Each chance in [0, 1) picks a row by cumulative weight."""
+    """Return draws with replacement. `chances` gives each position a uniform number in [0, 1)."""
     ends = weights / weights.max()  # scaled first, so that huge weights cannot overflow the sum
     np.cumsum(ends, out=ends)
     ends /= ends[-1]
@@ -138,8 +138,8 @@ def weighted_draws(weights: Floats, draws: int, chances: Callable[[Indices], Flo
 
 def weighted_race(weights: Floats, draws: int, waits: Floats) -> Order:
     """Return draws without replacement, in order of wait / weight. It overwrites `waits`."""
-    # Positive floats sort as their bits do, so each row rides in the last bits of its wait, and
-    # the order takes no memory of its own.
+    # Positive floats sort as their bits do, so each row's number is kept in the low bits of its
+    # wait, and the order takes no memory of its own.
     largest, tagged = weights.max(), waits.view(np.int64)
     row_mask = (1 << len(waits).bit_length()) - 1
     with np.errstate(divide="ignore", over="ignore", invalid="ignore"):

@@ -1,4 +1,4 @@
-"""Putting users' datasets, samplers and transforms back as they were before they were read.
+"""Restoring users' datasets, samplers and transforms to their state before they were read.
 
 Inspecting, tracing and asking a `Plan` use this, so that they leave the run unchanged.
 """
@@ -20,7 +20,7 @@ from datamod.randomness.object_walk import is_outside, walk
 
 _ARRAY_BYTES = 16 << 20  # enough for an order of rows; larger arrays are taken to be data
 _ALL_ARRAYS_BYTES = 128 << 20
-_LIVE = ("threading", "queue", "concurrent", "asyncio")  # they change without being read
+_LIVE = ("threading", "queue", "concurrent", "asyncio")  # modules whose objects change on their own
 
 
 class Rewinder:
@@ -32,7 +32,7 @@ class Rewinder:
     def __init__(self, **owners: object) -> None:
         self._generators = HeldGenerators(**owners)
         self._states = self._generators.states()
-        self.obstacle: str | None = None  # the path of something that cannot be put back
+        self.obstacle: str | None = None  # the path of an object that cannot be restored
         held = {id(v): (path, v) for name, each in owners.items() for path, v in walk(each, name)}
         self._steps: list[Callable[[], object]] = []
         room = _ALL_ARRAYS_BYTES
@@ -70,7 +70,7 @@ def _ways_back(value: Any) -> Iterator[Callable[[], object]]:
 
 
 def _runs_out(value: object) -> bool:
-    """Whether it is a generator or a built-in iterator, whose place cannot be set."""
+    """Whether `value` is a generator or a built-in iterator, which cannot be rewound."""
     if not issubclass(type(value), Iterator) or hasattr(value, "__dict__"):
         return False
     return getattr(value, "gi_frame", True) is not None
@@ -88,7 +88,7 @@ def _may_be_state(array: Any) -> bool:
 
 
 def _refill_array(array: Any, saved: Any) -> None:
-    """Restore an array if it has changed. NaN that is still NaN has not."""
+    """Restore an array if it has changed. NaN counts as equal to NaN."""
     if (
         array.shape == saved.shape
         and ((array != saved) & ((array == array) | (saved == saved))).any()

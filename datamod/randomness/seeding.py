@@ -1,4 +1,4 @@
-"""Keys derived from a seed, and control of the global generators.
+"""Keys (seeds derived from the user's seed), and control of the global generators.
 
 Every seeded order and draw follows from `derive`. Changing it would change users' runs.
 """
@@ -14,13 +14,13 @@ __all__ = ["derive", "derive_each", "draw_seed", "private_globals", "seed_global
 
 
 def derive(*parts: int | str) -> int:
-    """A 63-bit key. Hashed, since with seed + epoch, seed 1 would replay seed 0's next epoch."""
+    """A 63-bit hash of `parts`. With seed + epoch instead, seed 1 would replay seed 0's epoch 1."""
     text = "/".join(map(str, parts))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
 
 
 def derive_each(*parts: int | str) -> Callable[[int], int]:
-    """The function from a number to `derive(*parts, number)`, which takes a quarter of the time."""
+    """The function from a number to `derive(*parts, number)`, four times as fast as `derive`."""
     begun = hashlib.blake2b("".join(f"{part}/" for part in parts).encode(), digest_size=8)
 
     def key(number: int) -> int:

@@ -1,4 +1,4 @@
-"""Containers for data that the engine can gather, share or shard efficiently."""
+"""Containers for data that the loader can batch, share with workers or shard efficiently."""
 
 from datamod.sources.containers import ArrayDataset, PackedList, ShardedStream
 from datamod.sources.ragged import Ragged

@@ -1,4 +1,4 @@
-"""Seeing through known dataset classes to the arrays inside them, for `engine/fetch/gather.py`."""
+"""Finding the arrays inside known dataset classes, for the fast path (`engine/fetch/gather.py`)."""
 
 import math
 import mmap
@@ -34,11 +34,11 @@ class Column:
     kind: tuple[Any, ...]  # dtype, shape and more: equal for columns that can share a batch
     row_bytes: float
     on_disk: bool = False
-    lengths: Callable[[], Indices] | None = None  # of all rows, if ragged
-    # If it is ragged and in one buffer: that buffer, and some rows' starts and lengths in it.
+    lengths: Callable[[], Indices] | None = None  # returns all rows' lengths, if ragged
+    # For a ragged column in one buffer: the buffer, and a map from rows to starts and lengths.
     buffer: np.ndarray | None = None
     locate: Callable[[Indices], tuple[Indices, Indices]] | None = None
-    # `take` for each of [batches, batch size] rows, if that can be quicker than one by one.
+    # `take` for each batch of a [batches, batch size] array, if that beats separate calls.
     take_each: Callable[[Indices], Iterator[torch.Tensor]] | None = None
 
     @property
@@ -60,7 +60,7 @@ class NotArrays(Exception):
 
 
 def columns_of(dataset: UserDataset, guards: list[Guard] | None = None) -> Tree:
-    """The dataset's columns, nested as its samples are. They hold while all `guards` are true."""
+    """The dataset's columns, nested as its samples are. Checks of validity go in `guards`."""
     checks = [] if guards is None else guards
 
     def watched(name: str) -> UserDataset:
@@ -110,7 +110,7 @@ def columns_of(dataset: UserDataset, guards: list[Guard] | None = None) -> Tree:
 
 
 def columns_and_rows(dataset: UserDataset, guards: list[Guard]) -> tuple[Tree, Indices | None]:
-    """The columns under a Subset and its rows, so that those are looked up once for all columns."""
+    """The columns under any Subsets, and the Subsets' rows, which are then mapped once a batch."""
     if not reads_like(dataset, data.Subset) or (rows := as_indices(dataset.indices)) is None:
         return columns_of(dataset, guards), None
     guards.append(subset_guard(dataset))
@@ -169,7 +169,7 @@ def _array_column(source: np.ndarray) -> Column:
     def take_each(rows: Indices) -> Iterator[torch.Tensor]:
         if destination.allocate is not None:
             return map(take, rows)
-        # On one thread: once torch's threads have run, a fork of the process hangs in them.
+        # NumPy uses one thread. Once torch's thread pool has run, a forked child hangs in it.
         return map(torch.from_numpy, map(array.take, rows, repeat(0)))
 
     def index(rows: Indices) -> torch.Tensor:

@@ -21,7 +21,7 @@ from datamod.sources.ragged import Ragged, row_number
 from datamod.sources.sliding import Sliding
 
 UserColumn: TypeAlias = Any  # an array, a tensor, a list, or whatever else has rows to index
-_SAMPLES_PER_SEED = 8
+_SAMPLES_PER_SEED = 8  # the samples that a `ShardedStream` worker takes between reseedings
 
 
 class PackedList(Sequence[Cell]):
@@ -59,15 +59,15 @@ class PackedList(Sequence[Cell]):
 class ArrayDataset(Dataset[Sample]):
     """Columns of equal length. Samples are tuples, or dicts if the columns are named.
 
-    Arrays, memmaps, tensors and `Ragged` columns are used as they are. A list becomes an array,
-    a `Ragged` or a `PackedList`, whichever holds it.
+    Arrays, memmaps, tensors and `Ragged` columns are used as they are. A list becomes an array, a
+    `Ragged` or a `PackedList`, whichever suits its items.
 
     Args:
         *columns: the columns by position.
         **named: or else the columns by name.
     """
 
-    # Unlike a mapped array, these do not check their own files.
+    # Memory-mapped tensors. Unlike a `Mapped` array, a tensor does not check its file for changes.
     _mapped_tensors: Sequence[torch.Tensor] = ()
 
     def __init__(self, /, *columns: UserColumn, **named: UserColumn) -> None:
@@ -93,7 +93,7 @@ class ArrayDataset(Dataset[Sample]):
 
     def __getitem__(self, index: Key) -> Sample:
         for tensor in self._mapped_tensors:
-            if file := file_of(tensor):  # one that was sent to another process is a copy
+            if file := file_of(tensor):  # a tensor sent to another process is a copy, with no file
                 file.check()
         if isinstance(self.columns, dict):
             return {name: own_copy(column[index]) for name, column in self.columns.items()}
@@ -127,8 +127,8 @@ def own_copy(value: Sample) -> Sample:
 class ShardedStream(IterableDataset[Sample]):
     """Gives each worker every n-th sample of `stream`, so that each sample arrives once.
 
-    Every worker still reads the whole stream. It reads it with the same global generators as the
-    others and without worker info, so a stream that shuffles or shards itself is still right.
+    Every worker still reads the whole stream. All workers read with the same global seeds and
+    without worker info, so a stream that shuffles or shards itself is still right.
 
     Args:
         stream: the samples. It is iterated once in each epoch.
@@ -136,7 +136,7 @@ class ShardedStream(IterableDataset[Sample]):
 
     def __init__(self, stream: Iterable[Sample]) -> None:
         self.dataset = stream
-        self._passes: Counter[int] = Counter()  # persistent workers may keep one seed for all
+        self._passes: Counter[int] = Counter()  # by seed, which persistent workers may reuse
 
     def __len__(self) -> int:
         return len(self.dataset)  # type: ignore[arg-type]

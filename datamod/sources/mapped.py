@@ -1,4 +1,4 @@
-"""Columns that stay in their files, and the check that those files have not changed."""
+"""Memory-mapped columns, and the check that those files have not changed."""
 
 import os
 from contextlib import suppress
@@ -13,7 +13,7 @@ from datamod.nested import Key
 
 
 class WatchedFile:
-    """A file as it was when it was mapped. A map shows whatever is written over it later."""
+    """A mapped file's size and mtime, to detect later writes, which a memory map would show."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(path)
@@ -21,7 +21,7 @@ class WatchedFile:
         self._inode, self.version = status.st_ino, (status.st_size, status.st_mtime_ns)
 
     def check(self) -> None:
-        """Raises if it has been written to. A file that is deleted or replaced stays as it was."""
+        """Raise if the file was written to. Deleting or replacing it leaves a memory map intact."""
         try:
             status = os.stat(self.path)
         except FileNotFoundError:
@@ -34,12 +34,12 @@ class WatchedFile:
         _watch_again(self.path, self.version)
 
     def holds(self) -> bool:
-        """`check` as a guard of gathered columns, which are read past `Mapped.__getitem__`."""
+        """`check` as a guard for the loader's fast path, which bypasses `Mapped.__getitem__`."""
         self.check()
         return True
 
     def read(self, dtype: DTypeLike, count: int, offset: int) -> np.ndarray:
-        """Read some values without a map, as each map would keep a file descriptor."""
+        """Read some values without mapping, because each map keeps a file descriptor."""
         with suppress(FileNotFoundError), open(self.path, "rb", buffering=0) as file:
             values, status = np.fromfile(file, dtype, count, offset=offset), os.fstat(file.fileno())
             if (status.st_size, status.st_mtime_ns) == self.version:
@@ -47,8 +47,8 @@ class WatchedFile:
         raise _changed(self.path)
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Another process opens the path again, so there a replaced file is a changed one too."""
-        self.check_path()  # in a worker, the error would only end the process
+        """Pickle by path. The other process reopens the file, so a replaced file is an error."""
+        self.check_path()  # raise here: in a worker, the error would only kill the process
         return _watch_again, (self.path, self.version)
 
 
@@ -80,7 +80,7 @@ class Mapped(np.memmap):
 
     def __getitem__(self, index: Key) -> Cell:
         if self.file is not None:
-            self.file.check()  # before the read, which would kill the process if the file is cut
+            self.file.check()  # first, because reading a truncated file would kill the process
         return super().__getitem__(index)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
@@ -102,7 +102,7 @@ def map_file(
     order: Any = "C",
 ) -> np.ndarray:
     """A read-only array that maps the file, and checks on each read that it is unchanged."""
-    if 0 in shape:  # no bytes cannot be mapped
+    if 0 in shape:  # mmap refuses a length of 0
         return np.empty(shape, dtype)
     file = WatchedFile(path)
     array = Mapped(file.path, dtype, "r", offset, shape, order)
@@ -115,7 +115,7 @@ def _map_again(file: WatchedFile, *layout: Any) -> np.ndarray:
 
 
 def watched(array: Any, file: WatchedFile) -> Any:
-    """A view with `file`, of an array or tensor that another library has mapped."""
+    """A view of an array or tensor that another library has mapped, with `file` attached."""
     view: Any = array.view(Mapped) if isinstance(array, np.ndarray) else array.detach()
     view.file = file
     return view

@@ -17,7 +17,7 @@ class Regrouped(Dataset[dict[str, np.ndarray]]):
         digest = hashlib.sha256()
         for numbers in layout:
             digest.update(np.ascontiguousarray(numbers, "<i8").data)
-        # Saved state holds it, since another split may well give as many rows.
+        # Checkpoints store this, because a different split may have the same number of rows.
         self.identity = f"of {width} tokens {digest.hexdigest()[:12]}"
 
     def __len__(self) -> int:
@@ -29,7 +29,7 @@ class Regrouped(Dataset[dict[str, np.ndarray]]):
         return np.full(self._size, self.width)
 
     def members(self, row: int) -> Indices:
-        """The numbers of the source's rows that this one is made of."""
+        """The numbers of the source's rows that `row` is made of."""
         raise NotImplementedError
 
 

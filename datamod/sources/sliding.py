@@ -1,4 +1,4 @@
-"""Rows that overlap in one array."""
+"""A column of sliding windows over one array, such as a time series."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""One split's view of the dataset that all splits share."""
+"""Views that give each split its own rows and transform over one shared dataset."""
 
 from array import array
 from collections.abc import Callable, Iterator
@@ -62,9 +62,9 @@ class TransformedStream(Transformed, data.IterableDataset[Sample]):
 
 
 class TransformedUnread(Transformed):
-    """For a transform that reads the images in its `takes_unread` itself, once it has their crops.
+    """For a transform that decodes the image fields in `takes_unread` itself, after choosing crops.
 
-    `dataset` still gives whole images, to anyone else who looks.
+    `dataset` still gives fully decoded images to any other code that reads it.
     """
 
     def __init__(self, dataset: UserDataset, transform: Any) -> None:
@@ -87,7 +87,7 @@ def _leaving_unread(dataset: UserDataset, names: list[str]) -> UserDataset:
 
 
 def _drawing_only_if_read(read: Callable[[Key], Sample], index: Key) -> Sample:
-    """`read(index)`. If the file is damaged, the next sample gets the draws of its crop."""
+    """`read(index)`. For a damaged file, it undoes the random draws that chose the crop."""
     before = torch.get_rng_state()
     try:
         return read(index)
@@ -97,10 +97,10 @@ def _drawing_only_if_read(read: Callable[[Key], Sample], index: Key) -> Sample:
 
 
 class FarRows(data.Dataset[Sample]):
-    """A dataset whose rows are worth fetching before they are read."""
+    """A dataset whose rows are remote, and so worth prefetching."""
 
     def prefetcher(self, share: float) -> Any:
-        """An `engine.fetch.ahead.Prefetcher` that may fill this share of its room, or None."""
+        """An `engine.fetch.ahead.Prefetcher` that may fill this share of its cache, or None."""
         raise NotImplementedError
 
 

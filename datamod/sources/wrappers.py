@@ -44,7 +44,7 @@ def name_of(dataset: object) -> str:
 
 
 def is_internal(dataset: object) -> bool:
-    """Whether it is of a class of ours that users never name."""
+    """Whether `dataset` is an instance of one of datamod's internal classes."""
     is_public = isinstance(dataset, ArrayDataset | PackedList | Ragged)
     return type(dataset).__module__.startswith("datamod.") and not is_public
 

@@ -1,4 +1,4 @@
-"""`num_workers="auto"`: time some batches inline, then try workers, and keep what is faster."""
+"""The executor for `num_workers="auto"`: it times batches without workers, then tries workers."""
 
 import time
 import warnings
@@ -20,11 +20,11 @@ _WATCH_SECONDS = 0.5  # between checks for a changed dataset, or 100 times what 
 
 
 class _Doubt(Exception):
-    """The workers' batches may differ from this process's. The message says why."""
+    """The workers' batches may differ from the main process's batches. The message says why."""
 
 
 class PoolKeeper(Protocol):
-    """Holds workers from one pass to the next."""
+    """Keeps a pool of workers from one pass to the next. `WorkerSet` implements it."""
 
     def fresh_pool(self, holdings: Holdings, hire: Callable[[], Pool]) -> Pool: ...
 
@@ -32,7 +32,7 @@ class PoolKeeper(Protocol):
 
 
 class _Tasks:
-    """An iterator of tasks that can take back those that were drawn but not delivered."""
+    """An iterator of tasks that can requeue the tasks that were drawn but not delivered."""
 
     def __init__(self, tasks: Iterator[Task]) -> None:
         self._tasks = tasks
@@ -60,9 +60,9 @@ class _Tasks:
 class Tuned(Executor):
     """An executor that switches between this process and workers in mid-pass.
 
-    It needs a seeded loader, whose batches are the same in either place. As the user did not ask
-    for workers, only code that is declared safe runs in them, and an exception there sends the work
-    back to this process.
+    It needs a seeded loader, whose batches are the same in either place. Because the user did not
+    ask for workers, only code that is declared safe runs in workers, and an exception in a worker
+    sends the work back to this process.
     """
 
     def __init__(
@@ -151,7 +151,10 @@ class Tuned(Executor):
 
     @contextmanager
     def _or_inline(self, *passes: type) -> Iterator[None]:
-        """Go inline if the block raises, except for `passes`, DataWarning or sampler errors."""
+        """Stop using workers if the block raises. `passes` and sampler errors are raised again.
+
+        So is a DataWarning that a warnings filter has turned into an error.
+        """
         try:
             yield
         except Exception as error:

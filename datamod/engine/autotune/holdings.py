@@ -1,4 +1,4 @@
-"""Telling whether the copies that `num_workers="auto"` gave its workers are out of date."""
+"""Detecting that the dataset has changed since the workers of `num_workers="auto"` copied it."""
 
 import logging
 import zlib
@@ -21,7 +21,7 @@ class Holdings:
     """A snapshot of the attributes, items and array checksums that `roots` hold, at any depth."""
 
     def __init__(self, *roots: object) -> None:
-        self.is_complete = True  # False if some were too large to look into
+        self.is_complete = True  # False if some object was too large to inspect
         self.entries: list[object] = list(roots)  # keys, parts and checksums
         self._bytes_left = _MAX_BYTES
         queue, seen = deque(roots), set()

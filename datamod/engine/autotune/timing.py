@@ -14,17 +14,17 @@ from datamod.sources.wrappers import wrapped
 
 log = logging.getLogger("datamod")
 
-_TIMED_SECONDS = 0.25  # of reading, so a job that reads less than this never starts a worker
+_TIMED_SECONDS = 0.25  # inline reading to time first; a shorter job never starts a worker
 _TIMED_BATCHES = 4
-_TRIAL_SECONDS = 1.0
+_TRIAL_SECONDS = 1.0  # the shortest time for which workers are timed
 _WARM_UP = 4  # untimed batches for each worker, while it allocates its memory
 _NOTICEABLE = 0.05  # share of each step that reading must take for workers to be tried
-_SLOWER = 0.9  # the least speed-up that keeps workers; they gain more once their pages are copied
-_HANDOVER_SECONDS = 100e-6
+_SLOWER = 0.9  # the least speed-up that keeps workers; they gain once copy-on-write is done
+_HANDOVER_SECONDS = 100e-6  # the assumed cost of receiving one batch from a worker
 _MAX_WORKERS = 32
 _FIRST_WORKERS = 8  # for data that is known to be slow, until the consumer has been timed
 
-# Undeclared parts that were logged, by name, so that a run's loaders log each only once.
+# The objects without `worker_safe` that were logged, by name, so that each is logged only once.
 _logged: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()
 
 
@@ -42,7 +42,7 @@ class Timings:
     rested: float = 0
 
     def add(self, wait: float, rest: float | None) -> None:
-        """Record one batch. The first of a pass has no `rest`."""
+        """Record one batch. `rest` is the consumer's time before it, None at a pass's start."""
         self.waits.append(wait)
         self.waited += wait
         if rest is not None:
@@ -61,8 +61,8 @@ class Choice:
 
     workers: int = 0
     why: str | None = None  # None until it is decided
-    has_doubts: bool = False  # it is inline because workers failed
-    undeclared: str | None = None  # it is inline because this part lacks `worker_safe`
+    has_doubts: bool = False  # no workers are used because they failed
+    undeclared: str | None = None  # no workers are used because this object lacks `worker_safe`
     inline: Timings = field(default_factory=Timings)
     trial: Timings = field(default_factory=Timings)
     _warmed: int = 0
@@ -113,7 +113,7 @@ class Choice:
         if len(trial.waits) < 4 * self.workers or trial.waited + trial.rested < _TRIAL_SECONDS:
             return
         step = fmean(trial.waits) + trial.rest
-        if not self.inline.waits:  # they were started at once
+        if not self.inline.waits:  # the workers started at once, so there is no inline timing
             is_starved = fmean(trial.waits) > _NOTICEABLE * step
             needed = _to_keep_up(step * self.workers, trial.rest, most) if is_starved else 0
             self.decide(max(self.workers, needed), "this data is known to be slow to read")

@@ -22,8 +22,8 @@ from datamod.engine.messages import FetchSpec
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.randomness.held_parts import CONTAINERS, is_constant, parts_of
 
-# Classes and functions by the start of their full names, so that no library is imported.
-# A user's subclass is defined in the user's module, and so is not among them.
+# Prefixes of the full names of known classes and functions; using names avoids importing the
+# libraries. A user's subclass is defined in the user's module, and so matches no prefix.
 _OURS = "datamod."
 _HUGGING_FACE = "datasets.arrow_dataset.Dataset."
 _KNOWN_NAMES = (
@@ -104,7 +104,7 @@ def find_undeclared(spec: FetchSpec, init: object) -> Undeclared | None:
 
 
 def _declaration(value: Any) -> object:
-    """Its own `worker_safe`, ignoring one from `__getattr__` or from our base classes."""
+    """The `worker_safe` of `value`, unless it comes from `__getattr__` or from our base classes."""
     if "worker_safe" in getattr(value, "__dict__", ()):
         return value.worker_safe
     for base in type(value).__mro__:

@@ -1,4 +1,4 @@
-"""Delivering batches on a device. The copy of the next one overlaps the consumer's work."""
+"""Delivering batches on a device. Copying the next batch overlaps the consumer's work."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,7 +15,7 @@ from datamod.engine.messages import Delivery, EpochSetup, Executor, FetchSpec, N
 from datamod.epoch.position import Task
 from datamod.nested import map_leaves
 
-Due = Callable[[], Delivery | None]  # finishes what was started, and gives the result
+Due = Callable[[], Delivery | None]  # waits for a batch's copy, and returns the batch
 
 
 def resolve_device(device: str | int | torch.device | None) -> torch.device | None:
@@ -63,7 +63,7 @@ class OnDevice(Executor):
         return narrowed(leaf, self._device).to(self._device)
 
     def _has_arrived(self, batch: Batch) -> bool:
-        """Whether a flat batch is on the device. A general walk costs as much as a gather."""
+        """Whether a flat batch is on the device already. `map_leaves` is slow for small batches."""
         parts = batch.values() if type(batch) is dict else batch if type(batch) is list else [batch]
         for part in parts:
             if type(part) is not torch.Tensor or part.device != self._device:
@@ -75,7 +75,7 @@ class CopiedAhead(Executor):
     """An executor that copies tensors to the GPU one batch ahead, on a separate CUDA stream.
 
     Every copy is made from torch's pinned allocator, which reuses no block until its copies have
-    ended. So a worker's slot is free as soon as its batch has been staged.
+    ended. So a worker's shared memory can be reused as soon as its batch is in pinned memory.
     """
 
     def __init__(self, executor: Executor, device: torch.device) -> None:
@@ -134,7 +134,7 @@ class CopiedAhead(Executor):
         block = self._pinned.get(leaf.data_ptr())
         if block is None or block.nbytes != leaf.nbytes or not leaf.is_contiguous():
             source = cuda.pinned_copy(leaf)
-        else:  # through the block itself, or the allocator would not know of the copy
+        else:  # copy from the pinned tensor itself, or its allocator would not track the copy
             source = block.view(leaf.dtype).view(leaf.shape)
         return cuda.start_copy(source, self._device)
 

@@ -14,7 +14,7 @@ def has_streams(device: torch.device) -> bool:
 
 @cache
 def side_stream(device: torch.device) -> torch.cuda.Stream:
-    """The stream for copies. All passes share it, as the allocator keeps a pool for each stream."""
+    """The stream for copies. All passes share it, because torch caches memory for each stream."""
     return torch.cuda.Stream(device)
 
 
@@ -51,7 +51,7 @@ def copying_thread() -> ThreadPoolExecutor:
     index = torch.cuda.current_device()
 
     def prepare() -> None:
-        torch.set_num_threads(1)  # for this thread, or each copy would take the workers' CPUs
+        torch.set_num_threads(1)  # in this thread only, so copies leave the workers their CPUs
         torch.cuda.set_device(index)  # a new thread would start CUDA on the first device
 
     return ThreadPoolExecutor(1, "datamod-pin", prepare)

@@ -29,7 +29,7 @@ def can_pin(pin_memory_device: str) -> bool:
 
 
 def pinned(fetched: Fetched) -> Fetched:
-    """The same, with `pin_memory()` called on each part of the batch that has it."""
+    """`fetched`, with `pin_memory()` called on each part of the batch that has that method."""
     batch, report = fetched
     return map_leaves(batch, "pin_memory", lambda leaf: leaf.pin_memory()), report
 
@@ -47,7 +47,7 @@ class PinningThread:
     def start(self, answer: Callable[[], Answer]) -> Callable[[], Answer]:
         """Start pinning, and return a function that gives the pinned answer or raises its error."""
         outcome: Future[Answer] = Future()
-        try:  # only this thread may open an answer, as that leases the worker's slot
+        try:  # call `answer` in this thread, because it reserves the worker's shared memory
             outcome = self._thread.submit(pinned_answer, answer())
         except Exception as error:
             outcome.set_exception(error)

@@ -1,4 +1,4 @@
-"""Keeping a whole dataset on the device, and gathering its batches there."""
+"""`resident=True`: keeping a whole dataset on the device, and indexing its batches there."""
 
 from functools import partial
 
@@ -46,7 +46,7 @@ def compile_resident(spec: FetchSpec, device: torch.device) -> Gather:
     read = tree_reader(tree, list, lambda path, _: partial(columns[path].index_select, 0))
 
     def sent(wanted: Indices) -> torch.Tensor:
-        # On a GPU a bad row would end the process. Read as unsigned, negative ones are huge.
+        # On a GPU an out-of-range index is fatal. Read as unsigned, negative indices are huge.
         if wanted.view(np.uint64).max() >= len(rows):
             raise IndexError
         return torch.from_numpy(wanted).to(device, non_blocking=True)

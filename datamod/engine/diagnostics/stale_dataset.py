@@ -1,7 +1,7 @@
 """Naming the attributes of a dataset that have changed since persistent workers copied it.
 
-`WorkerSet` warns of them. It looks only at public attributes near the top, so that it raises no
-false alarm. `autotune/holdings.py` must instead miss no change, as a miss would give stale batches.
+`WorkerSet` warns of such changes. Only public attributes near the top are compared, to avoid false
+alarms. `autotune/holdings.py` must instead miss no change, because that would give stale batches.
 """
 
 from itertools import chain

@@ -12,9 +12,9 @@ from datamod.randomness.held_generators import HeldGenerators
 from datamod.randomness.object_walk import walk
 from datamod.sources.views import untransformed
 
-_HUGE_BYTES = 32 << 20
-_SAMPLED = 200
-_WATCHED_BATCHES = 100
+_HUGE_BYTES = 32 << 20  # a container of Python objects above this size gets a warning
+_SAMPLED = 200  # the items from which a container's size is estimated
+_WATCHED_BATCHES = 100  # `CloneWatch` stops checking after this many batches
 
 
 class CloneWatch:
@@ -37,7 +37,7 @@ class CloneWatch:
                 "collate_fn": spec.collate,
                 "batch_transform": spec.transform,
             }
-        else:  # a transform's are seeded for each batch
+        else:  # a transform's generators are seeded for each batch
             owners = {"dataset": untransformed(spec.dataset)}
         self._held, self._is_stream, self._batches = HeldGenerators(**owners), spec.stream, 0
         self._copies = self._held.copies()
@@ -47,12 +47,12 @@ class CloneWatch:
         self._held.keep_unchanged(self._copies)
 
     def after_batch(self) -> list[str]:
-        """The paths of any such generators. They are reported only once."""
+        """The attribute paths of the generators found to repeat. They are reported only once."""
         self._batches += 1
         if not self._held.by_path or self._batches > _WATCHED_BATCHES:
             return []
         if self._is_stream and self._batches == 1:
-            # a stream may draw alike at first, to shuffle before it shards
+            # Workers may make the same first draws on purpose, to shuffle before they shard.
             self._copies = self._held.copies()
         elif self._held.any_moved(self._copies):
             self._batches = _WATCHED_BATCHES
@@ -85,7 +85,7 @@ class Diagnostics:
                     "each worker ends up with its own copy of those it reads.\nKeep them in "
                     "datamod.sources.PackedList or a NumPy array.",
                 )
-        self._given.add("size")  # or each epoch's new workers would have it searched again
+        self._given.add("size")  # or the search would be repeated for each epoch's new workers
 
     def check_generators(self, spec: FetchSpec) -> None:
         """Warn of a random generator that the loader's seed does not reach."""
@@ -102,7 +102,7 @@ class Diagnostics:
                 "across workers and epochs.\nLet the parts share one generator that is kept "
                 "outside long lists, or draw from the global ones.",
             )
-        self._given.add("search")  # it reads all the data, so once is enough
+        self._given.add("search")  # the search reads all the data, so do it only once
 
     def check_changes(self, paths: list[str]) -> None:
         """Warn that these attributes have changed since persistent workers copied them."""

@@ -1,4 +1,4 @@
-"""Telling a dataset with remote rows which of them the coming batches will read."""
+"""Prefetching remote data: telling a dataset which rows the coming batches will read."""
 
 import math
 from collections import deque
@@ -14,8 +14,8 @@ from datamod.epoch.position import Bookmark, Task
 from datamod.indices import Indices, RowSet, as_indices
 from datamod.sources.views import FarRows, Transformed
 
-_STEPS_AT_ONCE = 8  # the look-ahead grows by this many with each batch, so that a start is quick
-_MOST_ROWS = 1 << 18
+_STEPS_AT_ONCE = 8  # the look-ahead grows by this many steps a batch, for a quick start
+_MOST_ROWS = 1 << 18  # the longest look-ahead, in rows
 Narrow = Callable[[Indices], Indices]  # maps the loader's rows to the rows of one source
 
 
@@ -62,7 +62,7 @@ def _within(start: int, stop: int, narrow: Narrow, rows: Indices) -> Indices:
 class TasksAhead:
     """An iterator of tasks that draws them early, and announces their rows to prefetchers.
 
-    The last mark in `delivered` is the pass's current position.
+    The last bookmark in `delivered` is the pass's current position.
     """
 
     def __init__(
@@ -82,8 +82,8 @@ class TasksAhead:
         """Wrap `tasks`, or return None if no source prefetches or the plan cannot seek."""
         if not plan.seeks:
             return None
-        # The share of the cache to fill. Ranks with separate lanes each need their own blocks, and
-        # evaluation may come in the middle of a training epoch.
+        # The share of the cache to fill. Ranks that read separate lanes (see `block_order.py`) each
+        # need their own blocks, and evaluation may come in the middle of a training epoch.
         lanes = 1 if plan.regroups else getattr(plan.ours, "lanes", 1)
         share = (1 if plan.training else 0.15) / math.gcd(lanes, plan.world_size)
         made = [(source.prefetcher(share), narrow) for source, narrow in far_sources(dataset)]
@@ -121,7 +121,7 @@ class TasksAhead:
                 return False
             try:
                 taken = [p.want(mark.step, narrow(rows), is_due) for p, narrow in self._prefetchers]
-            except IndexError:  # the batch will say which row is out of range
+            except IndexError:  # reading the batch will report which row is out of range
                 taken = []
             if not all(taken):
                 return False

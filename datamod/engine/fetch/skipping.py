@@ -7,9 +7,9 @@ from datamod.errors import SkipLimitError
 
 log = logging.getLogger("datamod")
 
-ALLOWED_COUNT = 100
+ALLOWED_COUNT = 100  # an epoch fails once its skipped samples exceed both this and the share
 ALLOWED_SHARE = 0.05
-_LOGGED = 10
+_LOGGED = 10  # skips logged one by one in an epoch; after that, every 100th
 
 
 class Skips:

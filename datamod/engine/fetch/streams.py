@@ -1,4 +1,4 @@
-"""Reading batches from an IterableDataset, and finding its place again at a resume.
+"""Reading batches from an IterableDataset, and restoring its position on resume.
 
 Each worker has a `StreamFetcher`, and so has the inline executor.
 """
@@ -32,14 +32,15 @@ from datamod.randomness.seeding import derive
 from datamod.sources.views import Transformed, untransformed
 from datamod.sources.wrappers import name_of
 
-# resumed Hugging Face streams, until their next pass
+# Resumed Hugging Face streams, whose loaded state must be cleared before their next pass.
 _RESUMED: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 class StreamFetcher(Fetcher):
     """Reads batches from one worker's copy of a stream.
 
-    `offset` is its position. To resume, it loads any saved state and reads on until `target`.
+    `offset` is the current position. To resume, the fetcher loads any saved state of the stream,
+    and then reads and discards batches up to `target`, the saved position.
     """
 
     def __init__(
@@ -61,9 +62,9 @@ class StreamFetcher(Fetcher):
     def _seed_held_generators(self, epoch: int) -> None:
         """Seed the stream's generators once an epoch, alike in all workers.
 
-        They must agree because a stream may shuffle with them before it shards.
+        The workers must agree, because a stream may shuffle with these generators before sharding.
         """
-        if self._before_init is not None:  # those that worker_init_fn has seeded are the user's
+        if self._before_init is not None:  # leave alone the generators that worker_init_fn seeded
             self._held.keep_unchanged(self._before_init)
             self._before_init = None
         if self.spec.seed is not None:
@@ -111,8 +112,9 @@ class StreamFetcher(Fetcher):
     def _find_the_place(self) -> str | None:
         """Read up to the saved position. Returns a warning, or raises, if the samples differ.
 
-        A stream may count its own passes, as WebDataset does. So one that differs is opened again,
-        once for each epoch that it has missed and twice more for any peeks by the host.
+        A stream may count its own passes, as WebDataset does. So if the samples differ, it is
+        opened again, once for each missed epoch and twice more in case the framework peeked at a
+        batch.
         """
         reopenings = self.setup.epoch + 2 if self.setup.epoch and not self.setup.is_alone else 0
         while (likeness := self._read_again(may_give_up=reopenings > 0)) == "other" and reopenings:
@@ -140,7 +142,7 @@ class StreamFetcher(Fetcher):
         )
 
     def _read_again(self, may_give_up: bool) -> Likeness:
-        """Replay the stream up to `target`, and compare its samples with the saved trail."""
+        """Replay the stream up to `target`, and compare its samples with the saved checksums."""
         saved = self.target.trail
         while self.offset.batches < self.target.batches and not self.offset.ended:
             with self.randomness(self.worker, self.offset.batches):
@@ -154,7 +156,7 @@ class StreamFetcher(Fetcher):
         return self.offset.trail.likeness(saved) if saved and self.offset.trail else "same"
 
     def _read(self, report: BatchReport) -> list[Sample]:
-        """This rank's samples for the next batch. Each rank reads the whole step, so all agree."""
+        """This rank's samples for the next batch. Each rank reads all ranks' samples, to agree."""
         spec, offset = self.spec, self.offset
         if offset.ended:
             return []
@@ -183,7 +185,7 @@ class StreamFetcher(Fetcher):
         return group[share_of_step(spec.rank, spec.world_size, self.width, spec.in_blocks)]
 
     def _after_first_read(self) -> None:
-        """Check the state again, as a wrapper may only now have created its inner stream."""
+        """Check again that the state is exact: a wrapper may create its inner stream lazily."""
         self._is_unread = False
         self.stateful = self.stateful and dataset_state.is_exact(self._stream)
         if self.target.own is not None:

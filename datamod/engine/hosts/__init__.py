@@ -1,1 +1,1 @@
-"""Hosts: what a loader must know about the training framework that reads it."""
+"""Support for "hosts": the training frameworks that iterate a loader, such as Lightning."""

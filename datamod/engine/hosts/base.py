@@ -1,4 +1,4 @@
-"""The contract between a loader and the framework that trains on it."""
+"""The contract between a loader and its "host", the training framework that iterates it."""
 
 from typing import Literal, NamedTuple, Protocol
 
@@ -7,12 +7,12 @@ from datamod.epoch.position import Bookmark
 
 
 class PassStart(NamedTuple):
-    """The host's account of the pass that is about to begin.
+    """The host's description of the pass (one iteration of the loader) that is about to begin.
 
     Attributes:
-        kind: "train" if the host trains on it. "look" if the host reads it for another reason,
-            which leaves the training position alone. "empty" gives no batches. "plain" is a pass
-            that the host has no part in: it continues the saved epoch, or starts the next.
+        kind: "train" if the host trains on the pass. "look" if it reads for another reason, which
+            leaves the training position alone. "empty" gives no batches. "plain" is a pass that the
+            host has no part in: it continues the saved epoch, or starts the next.
         epoch: the epoch at which a new or resumed run starts. None follows the last training pass.
         replaces_last: the host discarded its last training pass unused, and begins it again.
         repeats_batches: the host wants the same batches in every epoch, to overfit them.
@@ -43,7 +43,7 @@ class Host(Protocol):
         return PassStart("plain")
 
     def batches_used(self) -> int | None:
-        """How many batches of the training pass the host has finished. None means all it got.
+        """How many batches of the training pass the host has finished, or None for all fetched.
 
         State is saved at that position, so a host may read up to two batches ahead.
         """
@@ -54,7 +54,7 @@ class Host(Protocol):
         return 0
 
     def state_loaded(self, saved: Bookmark, step_change: int) -> bool:
-        """Return whether loaded state is reserved for training, so that a look cannot use it up.
+        """Return whether loaded state is reserved for training, so a "look" pass cannot use it.
 
         Args:
             saved: the position that was loaded.
@@ -63,7 +63,7 @@ class Host(Protocol):
         return False
 
     def gather_states(self, own: State) -> list[State] | None:
-        """Return every rank's state if the host saves only one, or None if it does not.
+        """Return every rank's state if the host saves only one rank's, or else None.
 
         Args:
             own: this rank's state. Return just `[own]` if the other ranks cannot answer.

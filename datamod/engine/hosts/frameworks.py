@@ -1,7 +1,7 @@
 """The points at which a loader meets Lightning and Accelerate, so that `loader.py` names neither.
 
 Neither framework has a protocol for other loaders. Lightning is found on the call stack, and some
-of Accelerate's functions are diverted once the program has imported it.
+of Accelerate's functions are patched once the program has imported Accelerate.
 """
 
 from datamod.compat import accelerate
@@ -33,7 +33,7 @@ def after_init() -> None:
 
 def before_len() -> None:
     """Called by `len(loader)`, which is the first thing that a framework asks."""
-    accelerate.connect()  # it may have been imported since the loader was built
+    accelerate.connect()  # Accelerate may have been imported since the loader was built
     join_set_up(_gave_filler, is_opening=False)
 
 

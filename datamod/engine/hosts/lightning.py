@@ -1,4 +1,4 @@
-"""Lightning's Trainer as a host. Outside a Trainer, it behaves as a plain loop.
+"""The `Host` that keeps a loader's position in step with Lightning's Trainer, if one is running.
 
 Lightning tells a loader almost nothing, yet it skips validation after a short epoch, reads ahead of
 a loader with no length, discards iterators, and does not always continue the epoch that it
@@ -28,7 +28,7 @@ class _Fit:
 
     loop: FitLoop
     origin: Bookmark | None  # the saved state that it began from
-    trained_before: int
+    trained_before: int  # Lightning's count of trained batches when the pass began
     is_early: bool  # begun before Lightning's counters were sure to be restored
 
 
@@ -44,9 +44,9 @@ class LightningHost(Host):
         self._expects_trainer = expects_trainer
         self._fit: _Fit | None = None
         self._loaded: tuple[Bookmark, int] | None = (
-            None  # with its step change, until that is applied
+            None  # and its `step_change`, until Lightning's counters are adjusted
         )
-        self._has_read_too_early = False  # Lightning holds a pass from before the resume
+        self._has_read_too_early = False  # Lightning holds an iterator from before the resume
 
     def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_fit": None}
@@ -82,9 +82,9 @@ class LightningHost(Host):
         return [own] if is_emergency() else from_all_ranks(own)
 
     def epoch_announced(self) -> bool:
-        """Correct Lightning's counters after a resume. Its and Fabric's epochs are not trusted.
+        """Correct Lightning's counters after a resume, and return whether to trust the epoch.
 
-        After a resume their numbers are off by a constant.
+        Lightning's and Fabric's epochs are not trusted: after a resume they are off by a constant.
         """
         caller = find_caller()
         if (loop := caller.loop) is None:
@@ -93,7 +93,7 @@ class LightningHost(Host):
         loop.mend_counters()
         if self._loaded is not None:
             (saved, change), self._loaded = self._loaded, None
-            # With an iterator, a step takes many batches, yet a resume counts each step as one.
+            # With `dataloader_iter`, a step may take many batches, yet Lightning counts it as one.
             loop.shift_step(
                 saved.step - loop.trained_in_epoch if loop.hands_over_iterator else change
             )
@@ -116,7 +116,7 @@ class LightningHost(Host):
         fit.trained_before, fit.is_early = loop.trained_in_all, False
 
     def _begin_training(self, loop: FitLoop, is_early: bool, saved: Bookmark | None) -> PassStart:
-        """Start a training pass. Lightning's epoch only sets the first: it skips after a resume."""
+        """Start a training pass. Only the first uses Lightning's epoch, which a resume skews."""
         epoch, replaces_last, self._has_read_too_early = None, False, False
         if self._fit is None or self._fit.loop != loop:
             if saved is None:
@@ -153,7 +153,7 @@ def _is_spent(loop: FitLoop, saved: Bookmark) -> bool:
 
 
 def _moves_on(loop: FitLoop, saved: Bookmark) -> bool | None:
-    """Whether Lightning has begun a new epoch; None if it is finishing an empty one."""
+    """Whether Lightning has begun a new epoch; None if it is in an epoch with no batches left."""
     loop.mend_counters()
     if not loop.trained_in_epoch:
         return bool(saved.step) or saved.over
@@ -163,9 +163,10 @@ def _moves_on(loop: FitLoop, saved: Bookmark) -> bool | None:
 
 
 def join_set_up(is_filler: IsFiller, is_opening: bool) -> None:
-    """Adjust the loop that a Trainer is setting up, if any. A loader's len() and iter() call it.
+    """Adjust the loop that a Trainer is setting up, if any. len() and iter() of a loader call this.
 
-    Distributed evaluation is made to leave out fillers, and a restored fit loop is rewound.
+    Distributed evaluation is made to leave out fillers (batches that a rank repeats to stay in
+    step), and a restored fit loop is rewound.
     """
     set_up = find_set_up()
     if set_up.evaluation is not None and process_rank()[1] > 1:
@@ -174,7 +175,7 @@ def join_set_up(is_filler: IsFiller, is_opening: bool) -> None:
     elif set_up.fit is not None and set_up.is_early:
         set_up.fit.set_up_again_when_restored(_rewind)
     elif set_up.fit is not None and _rewind(set_up.fit) and is_opening:
-        set_up.fit.hand_over_states()  # a subclass has its own __len__, so this comes late
+        set_up.fit.hand_over_states()  # our __len__ was overridden, so the rewind comes late
 
 
 def _rewind(loop: FitLoop) -> bool:

@@ -1,7 +1,7 @@
 """Tracking a loader's position in its run: which epoch comes next, and from which batch.
 
-The "host" is the training framework. A "look" is a pass that it makes without training on it, as
-when a callback peeks at a batch.
+The "host" is the training framework. A "look" is a pass that the host does not train on, as when a
+callback peeks at a batch.
 """
 
 from collections import deque
@@ -18,15 +18,15 @@ from datamod.errors import StateError
 class Progress:
     """The start of one pass, and the bookmarks after its latest batches.
 
-    Several are kept because the host may have read two batches ahead, and a checkpoint may go back
-    further, to the optimizer's last step.
+    Several bookmarks are kept because the host may have read two batches ahead, and a checkpoint
+    may go back further, to the optimizer's last step.
 
     Attributes:
         before: what is saved until the first batch: `start`, or the end of the previous epoch if
             that holds a stream's state.
-        samples: how many all ranks together took from a stream for the latest batch.
+        samples: how many samples all ranks together took from a stream for the latest batch.
         keys: the keys of each delivered batch, if `Cursor.keeps_keys` is set.
-        drawn: in that case, the keys of the batches that are not delivered yet, by their step.
+        drawn: with `keeps_keys`, the keys of the batches not yet delivered, by their step.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class NewPass(NamedTuple):
     progress: Progress
     previous_end: Bookmark | None = None  # where the epoch before this one stopped
     is_restored: bool = False  # `previous_end` or the start comes from saved state
-    may_move_on: bool = True  # to the next epoch, if the restored one has nothing left
+    may_move_on: bool = True  # go on to the next epoch if the restored epoch has nothing left
     is_a_look: bool = False  # a callback's pass, which must not move the training position
     must_be_full: bool = False  # a fully skipped batch must be replaced
     repeats_batches: bool = False  # every epoch has the same batches, for overfitting
@@ -86,9 +86,10 @@ class Cursor:
             None  # the position loaded last, even after a pass has used it
         )
         self.unread_stream: tuple[int, list[object]] | None = (
-            None  # epoch, and states before reading
+            None  # an epoch, and the stream's states before that epoch was read
         )
-        # A state saved before a correction changed the rows. Loading it restarts its epoch.
+        # A state saved before a fix in datamod changed the run's rows. Loading it restarts its
+        # epoch.
         self.outdated: State | None = None
         self.refusal: str | None = None  # if set, starting a pass raises this message
         self.keeps_keys = False  # record keys in `progress.keys`, which the caller must drain
@@ -98,10 +99,10 @@ class Cursor:
         self._origin: Bookmark | None = None  # the saved state that the host's pass began from
         # The first look since the latest training batch, and that batch's position.
         self._look: tuple[Progress, Bookmark | None] | None = None
-        self._asked: int | None = None  # by set_epoch
-        self._announced: int | None = None  # by the sampler's set_epoch
+        self._asked: int | None = None  # the epoch given to the loader's set_epoch
+        self._announced: int | None = None  # the epoch given to the sampler's set_epoch
         self._accumulation = 1  # batches in a step of the host's optimizer
-        self._offset = 0  # our epoch minus the announced one
+        self._offset = 0  # our epoch minus the announced epoch
 
     def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_host_trains": False}  # no host trains on a copy
@@ -117,20 +118,20 @@ class Cursor:
         return self._progress
 
     def set_epoch(self, epoch: int) -> None:
-        """Fix the epoch of the next pass, over any that a host or a sampler announces."""
+        """Fix the epoch of the next pass, overriding the host and the sampler."""
         self._asked, self._offset = epoch, 0
 
     def announce(self, epoch: int) -> None:
         """Note the epoch given to the sampler. A framework's number may be off by a constant."""
         self._announced = epoch
         if (begun := self._progress) and begun.last is begun.start and begun.start.epoch == epoch:
-            # A loader that was rebuilt around our sampler passes on our own number.
+            # A loader that was rebuilt around our sampler passes our own epoch back to us.
             self._offset = 0
         if self.host.epoch_announced() and self.loaded and self.loaded.epoch == epoch:
             self.set_epoch(epoch)
 
     def is_outdated(self, state: State) -> bool:
-        """Whether `state` matches `outdated` by value, as a host may load its own copy."""
+        """Whether `state` matches `outdated` by value, because a host may load its own copy."""
         known = self.outdated
         names = ("epoch", "position", "fingerprint")
         return known is not None and all(state.get(name) == known.get(name) for name in names)
@@ -174,13 +175,13 @@ class Cursor:
         return new_pass
 
     def move_on(self, progress: Progress) -> Progress:
-        """Go on to the next epoch, as the restored one had nothing left."""
+        """Go on to the next epoch, because the restored epoch had nothing left."""
         self._offset += 1
         self._progress = Progress(Bookmark(progress.start.epoch + 1), None, self._accumulation)
         return self._progress
 
     def batches_to_redo(self) -> int:
-        """How many used batches a resume must repeat, as the optimizer has not applied them yet."""
+        """How many used batches a resume must repeat, because their gradients were not applied."""
         if self._progress is None or not self._host_trains or self._asked is not None:
             return 0
         count = min(self.host.batches_to_redo(), self.host.batches_used() or 0)

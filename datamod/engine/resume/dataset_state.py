@@ -1,4 +1,4 @@
-"""Saving and restoring the state of users' datasets, for the copies in this process."""
+"""Saving and restoring the `state_dict()` of users' datasets. Workers' copies are not covered."""
 
 import warnings
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ def hugging_face_streams(dataset: object) -> list[object]:
 
 
 def is_exact(dataset: object) -> bool:
-    """Whether its state resumes without losing rows. If not, a resume must replay the stream."""
+    """Whether the dataset's state resumes without losing rows. If not, a resume must replay it."""
     return all(map(huggingface.has_exact_state, hugging_face_streams(dataset)))
 
 
@@ -42,8 +42,8 @@ def snapshots(dataset: object) -> list[object]:
 def restore(dataset: object, saved: list[object], is_this_ranks: bool, is_shared: bool) -> None:
     """Load the result of `snapshots` into `dataset`, and warn of any state that cannot be loaded.
 
-    `is_this_ranks` says that this rank saved it. `is_shared` says that all ranks began with the
-    same dataset, which the loader shards.
+    `is_this_ranks` says that this rank saved the state. `is_shared` says that all ranks began with
+    the same dataset, which the loader shards.
     """
     for part, state in zip(stateful_parts(dataset), saved):
         if not outlasts_a_pass(part):

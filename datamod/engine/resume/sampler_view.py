@@ -1,7 +1,7 @@
 """The proxy that a seeded loader exposes as its `sampler`.
 
 Lightning and Fabric call `set_epoch` only on `loader.sampler`, and shard every loader again unless
-that is a DistributedSampler.
+its sampler is a DistributedSampler.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -22,7 +22,7 @@ def no_plan() -> None:
 class SamplerHandle(data.Sampler[Keys]):
     """A proxy for the sampler that yields this rank's indices for the loader's next pass.
 
-    Iterating it does not advance the loader's epoch. Public attributes are the sampler's.
+    Iterating it does not advance the loader's epoch. Public attributes go to the sampler.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class SamplerHandle(data.Sampler[Keys]):
             self.sampler.set_epoch(epoch)
 
     def step_aside(self) -> None:
-        """Yield the sampler's own indices from now on, as another sampler has wrapped this one."""
+        """Yield the sampler's own indices from now on, because another sampler wraps the proxy."""
         self._make_plan = no_plan
 
     def __iter__(self) -> Iterator[Keys]:
@@ -67,7 +67,7 @@ class SamplerHandle(data.Sampler[Keys]):
         return len(range(0 if plan.training else plan.rank, len(plan.source), plan.world_size))
 
     def __getattr__(self, name: str) -> Any:
-        # Not the state methods: the sampler's state says nothing of the handle's order.
+        # The state methods are not forwarded: the sampler's state does not fix the proxy's order.
         if name.startswith("_") or name in ("sampler", "state_dict", "load_state_dict"):
             raise AttributeError(name)
         return getattr(self.sampler, name)
@@ -91,9 +91,9 @@ class ShardHandle(SamplerHandle, data.DistributedSampler[Keys]):
         vars(self).update(rank=plan.seed_rank, num_replicas=plan.replicas)
 
 
-# These two stand beside a batch sampler, where torch has an unused SequentialSampler. Under
-# overfit_batches Lightning rebuilds a loader with any other sampler, and it cannot rebuild most
-# batch samplers.
+# The next two are for a loader with a batch sampler, where torch's `sampler` is an unused
+# SequentialSampler. Under overfit_batches Lightning rebuilds a loader that has any other sampler,
+# and it cannot rebuild most batch samplers.
 class IdleHandle(SamplerHandle, data.SequentialSampler):  # type: ignore[misc]
     pass
 

@@ -17,7 +17,7 @@ log = logging.getLogger("datamod")
 
 @runtime_checkable
 class HasHistory(Protocol):
-    """A sampler whose order may change at a resume, as a mixture's does with its shares."""
+    """A sampler whose order may change on resume, such as a dataset mixture with new weights."""
 
     def __len__(self) -> int: ...
 
@@ -41,7 +41,7 @@ def save(routing: Routing, cursor: Cursor) -> State:
     if world_size == 1 or not (saved["layout"] or datasets):
         return state.packed(saved)
     may_differ = spec.world_size == 1 if plan is None else plan.differs_by_rank or datasets
-    if not may_differ:  # a pipeline that does not know its rank yet cannot tell, so keep the keys
+    if not may_differ:  # keep the ranks' keys: a pipeline that has no rank yet cannot tell
         return state.packed(saved, dict.fromkeys(range(world_size)))
     gathered = cursor.host.gather_states(saved)
     if gathered and len(gathered) == world_size:
@@ -108,8 +108,8 @@ def _dataset_rank(routing: Routing) -> int:
 def _dataset_states(routing: Routing, cursor: Cursor, mark: Bookmark) -> list[object]:
     """The dataset states to save.
 
-    A stream's is its state before the epoch was read, and is saved only until every worker has
-    reported a later one.
+    A stream's state is the one from before the epoch was read. It is saved only until every worker
+    has reported a later state.
     """
     if routing.plan is not None or (cursor.unread_stream is None and not mark.position):
         return dataset_state.snapshots(routing.spec.dataset)

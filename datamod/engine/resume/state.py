@@ -18,9 +18,9 @@ from datamod.indices import RowSet, as_indices, length_of
 from datamod.sources.regrouped import regroupings
 
 VERSION = 2
-_VARYING = ("detail", "datasets")
+_VARYING = ("detail", "datasets")  # the entries whose keys vary during a run; see `packed`
 _BATCH_SIZE = re.compile(r"^(batch_size=|bucket\(|token_budget\()\d+")
-_LENGTH = re.compile(r"(?<=\()\d+(?=\)$)")  # of a user's sampler
+_LENGTH = re.compile(r"(?<=\()\d+(?=\)$)")  # the length in a description such as "MySampler(100)"
 
 
 def fingerprint(spec: FetchSpec, plan: Plan | None) -> State:
@@ -54,7 +54,7 @@ def layout(spec: FetchSpec, plan: Plan | None, workers: int) -> dict[str, int]:
 
 
 def dump(mark: Bookmark, fingerprint: State, layout: dict[str, int]) -> State:
-    """A mark, a fingerprint and a layout as one dict of plain data."""
+    """A bookmark, a fingerprint and a layout as one dict of plain data."""
     place = mark._replace(detail=_converted(mark.detail, state_codec.encode))._asdict()
     return {"version": VERSION, **place, "fingerprint": fingerprint, "layout": layout}
 
@@ -62,9 +62,9 @@ def dump(mark: Bookmark, fingerprint: State, layout: dict[str, int]) -> State:
 def packed(state: State, of_ranks: Mapping[int, State | None] | None = None) -> State:
     """`state` in the stored format, whose keys are the same throughout a run.
 
-    torch.distributed.checkpoint flattens a state, loads only the keys that a fresh loader's has,
-    and keeps one rank's value of each. So the parts whose keys vary become JSON text, and each
-    rank's state in `of_ranks` gets a key of its own.
+    torch.distributed.checkpoint flattens a state, loads only the keys that a fresh loader's state
+    has, and keeps one rank's value for each key. So the parts whose keys vary become JSON text, and
+    each rank's state in `of_ranks` gets a key of its own.
     """
     varying = {key: state[key] for key in _VARYING if key in state}
     fixed = {key: value for key, value in state.items() if key not in _VARYING}
@@ -93,7 +93,7 @@ def unpacked(stored: State) -> State:
 def parse(
     state: State, fingerprint: State, layout: dict[str, int], spec: FetchSpec, plan: Plan | None
 ) -> Bookmark:
-    """The position in `state`. Raises StateError if it is damaged or is another loader's.
+    """The position in `state`. Raises StateError if it is damaged or belongs to another loader.
 
     `fingerprint` and `layout` are those of the loader that is to resume.
     """

@@ -1,4 +1,4 @@
-"""Turning the workers' offsets in a stream into bookmarks, and a bookmark back into offsets.
+"""Tracking the workers' offsets in a stream as `Bookmark`s, so that the stream can be resumed.
 
 It runs in the loader's process, for a `StreamIterator`. `fetch/streams.py` is the workers' side.
 """
@@ -15,7 +15,7 @@ from datamod.sources.wrappers import name_of
 
 log = logging.getLogger("datamod")
 
-_SAVED_FIELDS = StreamOffset._fields.index("trail")  # the trails are saved under their own key
+_SAVED_FIELDS = StreamOffset._fields.index("trail")  # the checksums are saved under their own key
 
 
 class StreamTracker:
@@ -42,9 +42,10 @@ class StreamTracker:
             self.mark, self._to_discard = (
                 Bookmark(start.epoch),
                 start.step,
-            )  # only its count applies
+            )  # of another rank's position, only the batch count applies
             stream = untransformed(spec.dataset)
-            if not huggingface.is_stream(stream):  # whose order follows from the epoch
+            # A Hugging Face stream's order is set by the epoch.
+            if not huggingface.is_stream(stream):
                 has_state = any(offset.own is not None for offset in offsets_at(start))
                 report_unchecked_replay(name_of(stream), start, has_state, spec.seed is not None)
         elif start.step and start.detail:
@@ -104,7 +105,7 @@ def previous_end_in(mark: Bookmark) -> Bookmark | None:
 
 
 def _stored_form(end: Bookmark | None) -> list[object] | None:
-    """Return an epoch's end as a later bookmark keeps it, or None if it has no stream's state."""
+    """Return an epoch's end as later bookmarks store it, or None if it has no stream state."""
     if not (end and end.detail and any(offset.own is not None for offset in offsets_at(end))):
         return None
     detail = end.detail.copy()

@@ -21,7 +21,7 @@ class Failure:
         self.text, self.notes = _text(error), list(getattr(error, "__notes__", []))
         self.name = type(error).__name__
         self.whole = _pickled(error)
-        # For classes that cannot be rebuilt from their args, and ones that cannot be imported.
+        # For classes that cannot be rebuilt from their args, and classes that cannot be imported.
         self.kinds = [
             _pickled(kind) for kind in type(error).__mro__ if issubclass(kind, BaseException)
         ]

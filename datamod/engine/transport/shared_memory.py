@@ -33,12 +33,12 @@ class Segment:
             self.memory = mmap.mmap(self.handle.fileno(), size)
 
     def send(self, connection: Connection) -> None:
-        """Give the parent access to it, once. The parent calls `receive_segment`."""
+        """Give the parent access to the segment, once. The parent calls `receive_segment`."""
         if sys.platform == "win32":
             connection.send(self.handle)
         else:
             # multiprocessing's send_handle waits for a receipt on macOS and from Python 3.14 on,
-            # and would take the next request for it.
+            # and would mistake the next request for that receipt.
             with self.handle, _as_socket(connection) as channel:
                 socket.send_fds(channel, [b"\0"], [self.handle.fileno()])
         self.handle = None
@@ -80,7 +80,7 @@ def _anonymous_file(size: int) -> BinaryIO:
         file = open(_memfd(), "r+b", buffering=0)  # noqa: SIM115
     except (AttributeError, OSError):
         file = tempfile.TemporaryFile()  # noqa: SIM115
-        # Written out, so that a full disk is an error here and not a bus error later.
+        # Write zeros, so that a full disk is an error here and not a bus error later.
         for _ in range(0, size, 1 << 20):
             file.write(bytes(min(size, 1 << 20)))
         file.flush()

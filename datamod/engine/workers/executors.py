@@ -29,15 +29,15 @@ from datamod.sources.wrappers import name_of
 log = logging.getLogger("datamod")
 
 ENDED_WORKERS = "This iterator's workers have ended. Call iter() on the loader."
-STALL_SECONDS = 60.0
+STALL_SECONDS = 60.0  # without a timeout, a wait this long logs the worker's stack
 _ENDED = Nothing.ENDED  # an enum's members are slow to look up
-_ATTEMPTS = 3
-_RUN = 64
+_ATTEMPTS = 3  # give up once a worker has died this many times in a row
+_RUN = 64  # the batches that `Gathering` plans at a time
 _POLL_SECONDS = 1.0
 
 
 class Stalled(Exception):
-    """A worker has taken longer than the pool's patience."""
+    """A worker has taken longer than `Pool.patience`."""
 
 
 class PoolWorker(Protocol):
@@ -50,12 +50,12 @@ class PoolWorker(Protocol):
 
     @property
     def has_deferred(self) -> bool:
-        """Whether it is holding tasks back. Only then must it have a `flush()` that sends them."""
+        """Whether the worker is holding tasks back. If so, its `flush()` sends them."""
 
     def submit(self, setup: EpochSetup | None, indices: Keys, position: int) -> None: ...
 
     def ready(self, workers: Sequence[Self], seconds: float) -> Self | None:
-        """One of `workers` that has an answer or has died, or None after `seconds`."""
+        """The first of `workers` that has an answer or has died, or None after `seconds`."""
 
     def receive(self) -> Callable[[], Answer]:
         """A function that returns the oldest answer, or raises its error. Raises `Died` if dead."""
@@ -102,7 +102,7 @@ class Inline(Executor):
 
     def run(self, task: Task) -> Delivery:
         indices, mark = task
-        usual = destination.allocate  # a device's pinned memory, or the slot of an outer worker
+        usual = destination.allocate  # set for pinned memory, or if we are inside a worker
         destination.allocate = usual or self._recycle
         try:
             fetched = self._fetch(indices, mark.position)
@@ -113,7 +113,10 @@ class Inline(Executor):
 
 
 class Gathering(Inline):
-    """An inline executor that gathers runs of batches. It needs `Plan.can_draw_ahead`."""
+    """An inline executor that reads from arrays, planning many batches at a time.
+
+    It needs `Plan.can_draw_ahead`.
+    """
 
     def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
         super().start(setup, tasks)
@@ -132,9 +135,9 @@ class Gathering(Inline):
 
 
 class Pool(Executor):
-    """An executor that runs tasks on workers, and replaces any that die.
+    """An executor that runs tasks on workers, and replaces workers that die.
 
-    Each worker answers its own tasks in order, and gets a new one for each answer. Taking the
+    Each worker answers its own tasks in order, and gets a new task for each answer. Taking the
     answers in turn then restores the plan's order with no buffer.
     """
 
@@ -182,7 +185,7 @@ class Pool(Executor):
             if isinstance(fetched, Failure):
                 raise fetched.rebuild()
         except Exception:
-            self._assign(number)  # as with torch, the consumer may catch it and go on
+            self._assign(number)  # as with torch, the consumer may catch the error and go on
             raise
         batch, report = fetched
         if batch is not _ENDED:
@@ -200,11 +203,11 @@ class Pool(Executor):
                 self._recover(number, str(death))
 
     def _pin_ahead(self, pinner: PinningThread) -> None:
-        """Start pinning the next batch if it has arrived. Waiting would delay the current one."""
+        """Start pinning the next batch if it has arrived. Waiting would delay this batch."""
         self._flush()
         worker = self._workers[self._pending[0][0]]
         if worker.ready([worker], 0):
-            with suppress(Died):  # it is raised again when that batch is due
+            with suppress(Died):  # `Died` is raised again when that batch is due
                 self._early = pinner.start(worker.receive())
 
     def _flush(self) -> None:
@@ -268,7 +271,7 @@ class Pool(Executor):
         return f"loading {describe(self._spec.dataset, [keys[at]])}"
 
     def _recover(self, number: int, cause: str) -> None:
-        """Replace a dead worker and give the new one its tasks, unless that cannot help."""
+        """Replace a dead worker and resubmit its tasks, or raise if that cannot help."""
         what = f"DataLoader worker {number} {cause} while {self._activity(number)}"
         self._deaths[number] += 1
         if self._spec.stream or self._deaths[number] >= _ATTEMPTS:
@@ -293,7 +296,7 @@ class Pool(Executor):
         old = self._workers[number]
         old.stop([old], patient=False)
         self._hired += 1
-        # With the old seed it would repeat the random draws that its predecessor began with.
+        # With the old seed, the new worker would repeat its predecessor's first random draws.
         seed = derive(old.identity.base_seed, "replacement", self._hired) >> 1
         self._workers[number] = self._hire(old.identity._replace(base_seed=seed))
 

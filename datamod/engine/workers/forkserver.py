@@ -1,4 +1,4 @@
-"""Imported only by a fork server, after the libraries that it preloads."""
+"""Makes a fork server ignore SIGTERM and reseed its children. Only the server imports it, last."""
 
 import os
 import signal
@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 _SERVER = os.getpid()
-# If SIGTERM to the whole job ended the server, its workers would seem dead. It ends with its
-# parent.
+# If a SIGTERM to the whole job ended the server, its workers would seem dead. The server still
+# exits when its parent does.
 _ON_SIGTERM = signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 

@@ -48,7 +48,7 @@ class Identity(NamedTuple):
 
 def base_seed_for(spec: FetchSpec, epoch: int) -> int:
     """The workers' base seed in an epoch of a seeded loader."""
-    return derive(spec.seed or 0, "workers", epoch, spec.seed_rank) >> 1  # room to add the id
+    return derive(spec.seed or 0, "workers", epoch, spec.seed_rank) >> 1  # leaves room for + id
 
 
 def serve(
@@ -61,7 +61,8 @@ def serve(
     """Answer each request with one message, in order, until the parent closes the pipe."""
     leave_to_parent(signals)
     threading.Thread(target=_follow_parent, args=(lifeline,), daemon=True).start()
-    gc.freeze()  # the collector would write to, and so copy, every page shared with the parent
+    # Garbage collection would trigger copy-on-write of the pages shared with the parent.
+    gc.freeze()
     torch.set_num_threads(1)
     with suppress(EOFError, ConnectionError):
         worker = _Worker(connection, spec, identity)
@@ -82,7 +83,7 @@ def stack_of(thread: threading.Thread) -> str:
     """The thread's current stack as text, from the `fetch` call on."""
     frame = current_frame(thread)
     frames = traceback.extract_stack(frame) if frame else []
-    # A forked worker's stack begins with its parent's, which says nothing about the stall.
+    # A forked worker's stack begins with its parent's frames, which do not explain a stall.
     top = max((at for at, each in enumerate(frames) if each.name == "fetch"), default=0)
     return "".join(traceback.format_list(frames[top:])).rstrip()
 
@@ -95,7 +96,8 @@ class _Worker:
         self.outbox = Outbox(connection)
         note = _share_note(connection)
         batch_memory.destination.allocate = self.outbox.allocate
-        # In a worker torch's collate stacks into /dev/shm, which may be tiny; ours uses the slot.
+        # In a worker, torch's collate stacks into /dev/shm, which may be tiny. Ours stacks into the
+        # outbox's shared memory.
         if leaves.stacker(torch.Tensor) is leaves.stack_tensors:
             torch_compat.COLLATE_REGISTRY[torch.Tensor] = leaves.stack_tensors
         self.fetcher: Fetcher = (
@@ -164,7 +166,7 @@ class _Worker:
         if self.spec.stream and report:
             report.asked_worker_id = torch_compat.WatchedWorkerInfo.id_was_read
             if self.is_first_batch and not report.asked_worker_id:
-                with suppress(Exception):  # sending it will give the error its context
+                with suppress(Exception):  # `_prepare` will report a pickling error
                     report.digest = self.outbox.digest(batch)
             self.is_first_batch = False
         return batch, report

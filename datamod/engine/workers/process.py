@@ -36,12 +36,12 @@ from datamod.system.cpus import foreign_start_method
 T = TypeVar("T")
 # Unanswered requests must fit in the pipe's buffer, or a stuck worker would block the parent too.
 _PIPE_BYTES = 96 * 1024 if sys.platform == "linux" else 6 * 1024
-_MESSAGE_OVERHEAD = 1024
-_GRACE_SECONDS = 1.0
-_FINISH_SECONDS = 5.0  # as in torch: a worker that is killed in mid-sample may hold a lock
+_MESSAGE_OVERHEAD = 1024  # bytes of the pipe's buffer allowed for each message, beyond its data
+_GRACE_SECONDS = 1.0  # how long to wait for a worker's exit code or stack trace
+_FINISH_SECONDS = 5.0  # time to exit, as in torch: a worker killed mid-sample may hold a lock
 _STDLIB = sysconfig.get_path("stdlib")
 _RESEEDER = "datamod.engine.workers.forkserver"
-# None of them starts CUDA or a thread when it is imported.
+# Modules for a fork server to preload. None starts CUDA or a thread when it is imported.
 _SLOW_IMPORTS = {
     "torchvision",
     "lightning",
@@ -120,8 +120,8 @@ class ProcessWorker:
         self.flush()
 
     def flush(self) -> None:
-        # While the worker is busy, its next task waits for the large slot that the consumer is
-        # reading. That saves one large slot in three.
+        # While the worker is busy and the consumer holds a large slot of shared memory, hold the
+        # next task back so that it can reuse that slot. That saves one large slot in three.
         while self._deferred and not (self._unanswered and self._inbox.holds_a_large_batch()):
             request = pickling.dump_request(*self._deferred.popleft(), self._inbox.released())
             self._unsent.append(request)
@@ -136,11 +136,11 @@ class ProcessWorker:
             try:
                 self._whole_or_killed(self.connection.send_bytes, self._unsent.popleft())
             except OSError:
-                continue  # a death shows when we next read
+                continue  # a dead worker is detected at the next read
 
     @staticmethod
     def ready(workers: Sequence["ProcessWorker"], seconds: float) -> "ProcessWorker | None":
-        """A worker that has an answer or has died, if one does in time."""
+        """A worker that has an answer or has died, or None after `seconds`."""
         if len(workers) == 1 and (poll := workers[0].poll):  # a fifth of the cost of `wait`
             readable: Sequence[object] = (
                 [workers[0].connection] if poll(max(seconds, 0) * 1000) else []
@@ -156,11 +156,11 @@ class ProcessWorker:
         self._is_readable = self.connection in readable
         if self._is_readable:
             return self._note is not None or not self._greet()
-        # Its own children may hold its pipe open after its death.
+        # A dead worker's children may hold its pipe open, so check the process too.
         return not readable and not self._process.is_alive()
 
     def _greet(self) -> bool:
-        """Receive the worker's first message, its shared note. False if the worker has died."""
+        """Receive the worker's first message, its `Fetcher.note`. False if it has died."""
         with suppress(EOFError, OSError):
             size = self._whole_or_killed(self.connection.recv)
             page = self._whole_or_killed(receive_segment, self.connection, size) if size else None
@@ -238,7 +238,7 @@ class ProcessWorker:
         self._kill_at_exit.cancel()
         self._lifeline.close()
         self.parent_pid, self._note = 0, None
-        with suppress(ValueError):  # someone else has reaped it
+        with suppress(ValueError):  # other code has already reaped the process
             self._process.close()
         del self._inbox
 
@@ -261,10 +261,10 @@ def _preload(context: BaseContext) -> None:
 
 
 def _imported_by_users() -> set[str]:
-    """The modules that the globals of users' own modules come from, and the packages of those."""
+    """The names of the modules that users' own modules import from, and of their top packages."""
     names = set()
     for module in list(sys.modules.values()):
-        held = getattr(module, "__dict__", {})  # past the __getattr__ of a lazy module
+        held = getattr(module, "__dict__", {})  # avoids triggering a lazy module's __getattr__
         if _is_users(held):
             for value in list(held.values()):
                 if issubclass(type(value), ModuleType):
@@ -276,7 +276,7 @@ def _imported_by_users() -> set[str]:
 
 def _is_users(module_globals: dict[str, object]) -> bool:
     name, path = module_globals.get("__name__"), module_globals.get("__file__")
-    if not isinstance(path, str):  # a notebook's, or built in
+    if not isinstance(path, str):  # a notebook's __main__, or a built-in module
         return name == "__main__"
     is_installed = path.startswith(_STDLIB) or "site-packages" in path or "dist-packages" in path
     return not is_installed and str(name).partition(".")[0] != "datamod"

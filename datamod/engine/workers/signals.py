@@ -10,9 +10,9 @@ def _named(names: str) -> set[int]:
     return {getattr(signal, name) for name in names.split() if hasattr(signal, name)}
 
 
-_NOTICES = _named("SIGUSR1 SIGUSR2")  # these announce a requeue; the parent may set a handler later
+_NOTICES = _named("SIGUSR1 SIGUSR2")  # Slurm's requeue signals; the parent may set a handler later
 _FATAL = _named("SIGSEGV SIGBUS SIGFPE SIGILL")
-_TIMERS = _named("SIGALRM SIGVTALRM SIGPROF")  # only the worker's own code sets these off
+_TIMERS = _named("SIGALRM SIGVTALRM SIGPROF")  # only the worker's own timers raise these
 
 
 def handled_signals() -> set[int]:
@@ -38,8 +38,8 @@ def held_back(numbers: set[int]) -> Iterator[None]:
 def leave_to_parent(numbers: set[int]) -> None:
     """In a worker, ignore the signals that the parent handles.
 
-    A forked trainer's handlers would save its stale copy of the model. And a parent that handles
-    SIGTERM may need further batches before it can save and stop.
+    Handlers inherited from a trainer would checkpoint the worker's stale copy of the model. And a
+    parent that handles SIGTERM may need further batches before it can save and stop.
     """
     signal.set_wakeup_fd(-1)  # or an event loop in the parent would receive the worker's signals
     for number in numbers | handled_signals():

@@ -41,7 +41,7 @@ class ThreadWorker:
                 if setup is not None:
                     self._fetcher.begin(setup)
                     setup = None
-                # Popped from a list, so that the answer holds the batch no longer than it must.
+                # Popped from a list, so that the answer drops its reference to the batch.
                 self._answer([self._fetcher.fetch(indices, position)].pop)
             except BaseException as error:
                 self._answer(_raiser([error]))
@@ -73,7 +73,7 @@ class ThreadWorker:
 
     @staticmethod
     def stop(workers: Sequence["ThreadWorker"], patient: bool = True) -> None:
-        """Ask the threads to end. A thread cannot be killed, so a stuck one is left running."""
+        """Ask the threads to end. A thread cannot be killed, so a stuck thread is left running."""
         for worker in workers:
             worker.ask_to_end()
         for worker in workers:
@@ -87,6 +87,6 @@ class ThreadWorker:
 
 def _raiser(held: list[BaseException]) -> Callable[[], Fetched]:
     def answer() -> Fetched:
-        raise held.pop()  # popped, so that the traceback's frames do not keep it in a cycle
+        raise held.pop()  # popped, so that the traceback's frames form no reference cycle
 
     return answer

@@ -1,1 +1,1 @@
-"""Accelerate as a host. datamod/compat/accelerate.py sends its calls to a `Handover`."""
+"""Accelerate support. datamod/compat/accelerate.py redirects its calls to a `Handover`."""

@@ -25,7 +25,7 @@ class Handover:
         return PreparedLoader(AccelerateHost(self._parts)).skipping(given.num_batches)
 
     def prepare(self, given: SimpleNamespace) -> PreparedLoader:
-        """`prepare_data_loader`. It shards a copy, as scripts go on using the original."""
+        """`prepare_data_loader`. It shards a copy, because scripts go on using the original."""
         from accelerate import PartialState
         from accelerate.utils import send_to_device
 
@@ -108,7 +108,7 @@ class Handover:
         return faults
 
     def _common_seed(self, data_seed: int | None, processes: Processes) -> int:
-        """The seed for all processes: the loader's own, or else the first process's.
+        """The seed for all processes: the loader's own seed, or else the seed of process 0.
 
         It raises if the processes' loaders differ.
         """

@@ -1,4 +1,4 @@
-"""The host for Accelerate, which must know that a batch is the last before it is used."""
+"""The `Host` for Accelerate, which must know that a batch is the last before the batch is used."""
 
 import logging
 import warnings
@@ -32,21 +32,21 @@ class AccelerateHost(Host):
     """Runs and resumes the passes of a prepared loader, and of its views that skip batches.
 
     Args:
-        has_own_seed: False if `prepare` chose the seed, so that a saved one may replace it.
+        has_own_seed: False if `prepare` chose the seed, so that a checkpoint's seed may replace it.
         expects_state: whether the script has asked for `load_state` to continue an epoch.
     """
 
-    any_has_trained = False  # in this process
+    any_has_trained = False  # an optimizer has stepped during a pass of any prepared loader
 
     def __init__(
         self, parts: LoaderParts, has_own_seed: bool = True, expects_state: bool = True
     ) -> None:
         self.parts, self.expects_state, self._has_own_seed = parts, expects_state, has_own_seed
         self.step = DealtStep()
-        self._used: int | None = None
-        self._is_opening = False  # a pipeline's other loaders may begin passes here too
+        self._used: int | None = None  # the batches of a stream that were yielded in this pass
+        self._is_opening = False  # the next pass is ours, not that of a loader sharing this host
         self._is_stream = parts.routing().plan is None
-        self._was_left = self._has_trained = False  # in the latest pass
+        self._was_left = self._has_trained = False  # the latest pass: ended early; trained
         self._is_for_training = False  # an optimizer has stepped during one of its passes
 
     def take_over(self) -> None:
@@ -88,7 +88,7 @@ class AccelerateHost(Host):
             saved["detail"] = None
         if self._has_trained or not self.any_has_trained or self.parts.cursor.loaded is not None:
             return state.packed(saved)
-        if self._was_left:  # an evaluation that stopped early, or a look at a batch
+        if self._was_left:  # an evaluation that stopped early, or a peek at a batch
             saved |= state.dump(
                 Bookmark(saved["epoch"] + 1), routing.fingerprint(), routing.layout()
             )
@@ -97,13 +97,14 @@ class AccelerateHost(Host):
     def load(self, saved: State) -> None:
         """Load the result of `save`, taking over its seed if the loader has none of its own."""
         if self.parts.extras.training is False:
-            return  # all of its passes are the same
+            return  # an evaluation loader has no position to restore
         seed = saved.get("fingerprint", {}).get("seed")
         if not self._has_own_seed and seed not in (None, self.parts.extras.seed):
             self.parts.loader.close()
             self.parts = self.parts.changed(seed=seed)
             self.take_over()
-        # A mismatch is ignored for a loader that does not train, as validation data may change.
+        # A mismatch is ignored for a loader that does not train, because validation data may
+        # change.
         with suppress(*(() if saved.get("trains", True) else (StateError,))):
             self.parts.loader.load_state_dict(saved)
 
@@ -121,7 +122,7 @@ class AccelerateHost(Host):
             return
         if (ahead := next(batches, None)) is not None:
             self._require_one_stream(ahead[1].last)
-        while ahead is not None:  # only by reading ahead can it tell which batch is the last
+        while ahead is not None:  # read one batch ahead, to know which batch is the last
             batch, progress = ahead
             drawn, used = progress.samples, progress.last.step - progress.start.step
             ahead = next(batches, None)
@@ -159,7 +160,7 @@ class AccelerateHost(Host):
         cursor, plan = self.parts.cursor, self.parts.routing().plan
         saved, epoch = cursor.loaded, cursor.upcoming()
         if saved is not None and 0 < saved.step <= count and not cursor.was_asked:
-            epoch = saved.epoch  # a script may go through the empty rest of a finished epoch
+            epoch = saved.epoch  # a script may iterate the empty rest of a finished epoch
         if saved is not None and saved.step and saved.epoch == epoch:
             if count != saved.step:
                 warnings.warn(

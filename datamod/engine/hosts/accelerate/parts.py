@@ -13,7 +13,7 @@ from datamod.engine.routing import Routing
 class LoaderParts:
     """A `DataLoader`, with its extra arguments and its cursor."""
 
-    def __init__(self, loader: Any) -> None:  # the class imports this package
+    def __init__(self, loader: Any) -> None:  # importing `DataLoader` would be a cycle
         self.loader, self._core = loader, core_of(loader)
         self.extras, self.cursor = self._core.extras, self._core.memory.cursor
 
@@ -22,7 +22,7 @@ class LoaderParts:
         return self._core.routing(self.loader)
 
     def changed(self, batch_size: int | None = None, **changes: Any) -> "LoaderParts":
-        """Return an unread copy of the loader, with another batch size or other extra arguments."""
+        """Return a fresh copy of the loader, with another batch size or other extra arguments."""
         loader, core = self.loader, self._core
         twin, source = copy.copy(loader), core.unwrapped_source(loader)
         if batch_size is not None:

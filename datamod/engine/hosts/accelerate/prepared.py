@@ -25,7 +25,7 @@ class PreparedLoader:
         first_epoch: the epoch that `set_epoch(0)` stands for.
     """
 
-    use_stateful_dataloader = True  # so that save_state and load_state call ours
+    use_stateful_dataloader = True  # so that save_state and load_state call our methods
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class PreparedLoader:
         vars(view).update(_skip=(self._skip or 0) + int(count))
         return view
 
-    # Accelerate's diverted functions come here, with their arguments.
+    # compat/accelerate.py redirects Accelerate's functions to the methods below.
     def _datamod_handover(self) -> Self:
         return self
 
