@@ -28,7 +28,7 @@ from datamod.sources.mapped import WatchedFile, map_file, watched
 SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", *HDF5_SUFFIXES)
 MAX_ARRAYS = 1000  # in one file
 StoredArray = np.ndarray | Chunked | torch.Tensor  # a tensor only if NumPy lacks its dtype
-# An array is opened only when it is asked for, so that one that is dropped cannot be a fault.
+# Arrays are opened lazily, so that an array in dataset.drop cannot raise an error.
 Openers = dict[str, Callable[[], StoredArray]]
 _UNREADABLE = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 _SAVE_AGAIN = "Check that it is whole and of the format that its name says, or save it again."
@@ -114,7 +114,7 @@ def _open_member(path: Path, member: zipfile.ZipInfo, cache: bool) -> np.ndarray
             entry = arrays_of(wanted, "arrays", path, [path], settings, unpack, member.file_size)
             return entry.arrays["array"]
         with path.open("rb") as raw:
-            raw.seek(member.header_offset + 26)  # the sizes of the name and extras that follow
+            raw.seek(member.header_offset + 26)  # the zip header's name and extra-field lengths
             start = sum(struct.unpack("<HH", raw.read(4))) + raw.tell()
         return map_file(path, dtype, shape, start + header_size, order)
 
@@ -196,7 +196,7 @@ def _has_old_format(path: Path) -> bool:
 
 
 def _can_be_mapped(path: Path) -> bool:
-    """Whether a .pt file is an uncompressed zip. Of others, torch would map the packed bytes."""
+    """Whether a .pt file is an uncompressed zip. torch would map compressed bytes as they are."""
     if not zipfile.is_zipfile(path):
         return False
     with zipfile.ZipFile(path) as archive:
@@ -211,7 +211,7 @@ def _leaves(value: Cell, name: str) -> Iterator[tuple[str, Cell]]:
         isinstance(item, torch.Tensor | Mapping | tuple) for item in value[:1]
     )
     if is_group and isinstance(value, list) and (name or len(value) > 3):
-        yield name, value  # a sample or a row each, rather than a field each
+        yield name, value  # the items are samples, not fields
     elif is_group or isinstance(value, Mapping):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _leaves(item, f"{name}_{key}" if name else str(key))

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     import h5py
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
-_HELD_BYTES = 64 << 20  # a chunked array of up to this size is read whole; so is a piece to cache
-_WASTEFUL_ROWS = 8  # in one chunk
-# The h5py.Dataset of each. A worker opens its own, so they are neither pickled nor inherited.
+_HELD_BYTES = 64 << 20  # a chunked array up to this size is read whole; also the step of caching
+_WASTEFUL_ROWS = 8  # rows in one chunk, from which reading single rows counts as wasteful
+# The open h5py.Dataset of each `Chunked`. Each worker opens its own: none is pickled or inherited.
 _handles: WeakKeyDictionary["Chunked", "h5py.Dataset"] = WeakKeyDictionary()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_handles.clear)
@@ -42,7 +42,7 @@ def array_keys(file: "h5py.File") -> list[str]:
 
 
 def array_at(file: "h5py.File", key: str) -> "h5py.Dataset":
-    """The array of a key. One in other files is refused, as those could change unnoticed."""
+    """The array of a key. Refuses data in other files, which could change unnoticed."""
     array = _own(file, key)
     if array is not None and not hasattr(array, "is_virtual"):
         raise ValueError(f"{key} is a group; set the key to one of {', '.join(array_keys(file))}")
@@ -61,7 +61,7 @@ def _own(file: "h5py.File", key: str) -> "h5py.HLObject | None":
 
 
 def open_column(path: Path, key: str, cache: bool) -> "np.ndarray | Chunked":
-    """An array of the file, which is mapped if its values lie end to end there."""
+    """An array of the file, which is memory-mapped if it is stored contiguously."""
     with open_hdf5(path) as file:
         import h5py
 
@@ -116,7 +116,7 @@ class Chunked:
         return self._chunk_rows >= _WASTEFUL_ROWS
 
     def unpacked(self) -> np.ndarray:
-        """The same values from the cache, where they are mapped."""
+        """The same values, decompressed once into the cache and memory-mapped."""
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         step = max(_HELD_BYTES // row_bytes, 1)
         step = step // self._chunk_rows * self._chunk_rows or step  # whole chunks, if they fit

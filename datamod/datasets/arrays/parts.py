@@ -1,4 +1,4 @@
-"""Naming the arrays of one or more files, and sorting them into train, val and test."""
+"""Names the arrays of `dataset=arrays`, and sorts them into train, val and test ("parts")."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -26,7 +26,7 @@ def read_parts(
 ) -> tuple[dict[str, NamedArrays], list[str]]:
     """Each part's fields in the order of PARTS, and the names of the arrays that are not read.
 
-    Without parts, the one key is empty.
+    If the arrays are not divided into parts, the only key is the empty string.
     """
     openers = _openers(option)
     fields = {name: _split_name(name)[1] for name in openers}
@@ -61,7 +61,7 @@ def array_files(path: Location | Mapping[str, Location] | None) -> list[Path]:
 
 
 def _files(path: Location | Mapping[str, Location] | None) -> Iterator[tuple[Path, str, bool]]:
-    """Each file, its name, and whether that name goes before the keys that the file has."""
+    """Each file, its name, and whether that name prefixes the keys inside the file."""
     places = path.items() if isinstance(path, Mapping) else [("", path)]
     for name, given in places:
         if not (place := stored_path(given)).exists():

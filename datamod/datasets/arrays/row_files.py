@@ -1,4 +1,7 @@
-"""The array in the file of one row. Its format is told by its content, as a cell has no name."""
+"""Loads an array that is stored as one file for each sample: .npy, .npz, HDF5 or NIfTI.
+
+The format is told by the content, because bytes in a table's cell have no file name.
+"""
 
 import gzip
 import io
@@ -17,8 +20,8 @@ _UNREADABLE = (
     *(zipfile.BadZipFile, zlib.error),
 )
 _HDF5 = b"\x89HDF\r\n\x1a\n"
-_HDF5_STARTS = (0, 512, 1024, 2048)  # a block of the user's may come first, as MATLAB's does
-_NIFTI = {"Nifti1Image": (b"n+1\0", 344), "Nifti2Image": (b"n+2\0", 4)}  # the mark, and its place
+_HDF5_STARTS = (0, 512, 1024, 2048)  # an HDF5 user block may come first, as in MATLAB files
+_NIFTI = {"Nifti1Image": (b"n+1\0", 344), "Nifti2Image": (b"n+2\0", 4)}  # magic, offset
 _NO_READER = (
     "it is no .npy, .npz, HDF5 or NIfTI file. For other formats, such as video or DICOM, write a "
     "Dataset that reads them, and use dataset=custom"
@@ -26,7 +29,7 @@ _NO_READER = (
 
 
 def load(file: str | io.BytesIO, key: str | None, dtype: str | None) -> np.ndarray:
-    """The array that has this key, or else is alone. Raises ValueError for a bad file.
+    """The array with this key, or the file's only array. Raises ValueError for a bad file.
 
     `dtype` is the one that the caller will convert it to, if any.
     """
@@ -42,7 +45,7 @@ def load(file: str | io.BytesIO, key: str | None, dtype: str | None) -> np.ndarr
 def _read(file: BinaryIO, key: str | None, dtype: str | None) -> np.ndarray:
     is_packed = file.read(2) == b"\x1f\x8b"
     file.seek(0)
-    if is_packed:  # whole, or its checksum would not be checked
+    if is_packed:  # decompress all of it, so that gzip verifies the checksum
         file = io.BytesIO(gzip.decompress(file.read()))
     head = file.read(_HDF5_STARTS[-1] + len(_HDF5))
     file.seek(0)

@@ -1,4 +1,4 @@
-"""Telling a file that was cut short, of which libsndfile would read what is left."""
+"""Detects truncated audio files, which libsndfile would read without an error."""
 
 import re
 import struct
@@ -32,7 +32,7 @@ def is_cut(path: Media, size: int, sound: "SoundFile") -> bool:
             count = re.search(rb"sample_count -i (\d+)", file.read(1024))
         return count is not None and int(count[1]) > sound.frames
     return any(
-        stated > real + 1 and not any(stated in sizes for sizes in _UNKNOWN_SIZES)  # 1 may pad
+        stated > real + 1 and not any(stated in sizes for sizes in _UNKNOWN_SIZES)  # 1 pad byte
         for stated, real in (map(int, pair) for pair in _SIZES.findall(log))
     )
 

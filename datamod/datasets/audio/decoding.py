@@ -1,4 +1,4 @@
-"""Reading a clip's header, and its samples at one rate and channel count."""
+"""Decodes audio clips to one sample rate and channel count, and reads their headers."""
 
 import io
 import os
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from soundfile import SoundFile
 
 MAX_VALUES = 1 << 28  # of one clip, before and after resampling: 1 GiB
-_NO_LENGTH = 1 << 62  # libsndfile states the largest number that it has
-_WISH = "Audio"
+_NO_LENGTH = 1 << 62  # for an unknown length, libsndfile reports its largest integer
+_WISH = "Audio"  # the feature that the error for a missing extra names
 
 
 class BadClip(ConfigError):
@@ -126,6 +126,6 @@ def _opened(path: Media) -> Iterator[tuple["SoundFile", Header]]:
 
 def _source(path: Media) -> str | bytes | io.BytesIO:
     if not isinstance(path, str):
-        return io.BytesIO(path.getvalue())  # with a position of its own
+        return io.BytesIO(path.getvalue())  # a copy, with its own file position
     # As bytes, a name need not be valid UTF-8. Windows takes only text.
     return path if os.name == "nt" else os.fsencode(path)

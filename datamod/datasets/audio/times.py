@@ -20,7 +20,7 @@ class Times(NamedTuple):
 
     name: str
     values: np.ndarray
-    in_a_second: int | None  # None if they count frames
+    in_a_second: int | None  # units in a second; None if the values count frames
 
     @classmethod
     def of(cls, key: str, name: str, values: np.ndarray) -> Self:
@@ -59,7 +59,8 @@ class ClipTimes:
         first = 0 if math.isnan(first) else first
         length, whole = last - first, header.frames / rate
         if abs(length / rate - stated) <= _SLACK < abs(length - stated):
-            first, length = first / rate, length / rate  # as in SpeechBrain, they count frames
+            # Start and end count frames, as in SpeechBrain.
+            first, length = first / rate, length / rate
         if math.isnan(length):
             length = stated if stated > 0 else whole - first
         # A clip that is cut already often keeps its times in the recording that it came from.

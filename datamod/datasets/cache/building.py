@@ -1,4 +1,4 @@
-"""Finding an entry by its files and settings, and building it once if there is none."""
+"""Looks up a cache entry by its source files and settings, and builds it once if it is missing."""
 
 import errno
 import hashlib
@@ -79,7 +79,7 @@ def cached(
         with _refusing(label):
             _take_lock(place, label)
             stack.callback(place.lock.release)
-            was_there = os.path.lexists(place.entry)  # first, as a whole one may come at any time
+            was_there = os.path.lexists(place.entry)  # check first: a valid entry may appear later
             if entry := open_entry(place.entry):  # built while we waited
                 return entry
             _drop_abandoned_drafts(place)
@@ -138,7 +138,7 @@ def arrays_of(
 
 
 def last_used(kind: str, source: str) -> Entry | None:
-    """The entry of this source that was opened last, if it is whole."""
+    """The most recently used entry of this source, if it is intact."""
     used = {}
     for place in places():
         content = read_manifest(place.entry)
@@ -150,7 +150,7 @@ def last_used(kind: str, source: str) -> Entry | None:
 
 @contextmanager
 def scratch_draft(label: str) -> Iterator[Draft]:
-    """Room in the cache for files whose entry is known only once they have been written."""
+    """A temporary draft, for files whose cache key is known only once they are written."""
     place = CachePlace(uuid.uuid4().hex[:ID_LENGTH])
     try:
         with place.own_draft() as folder:
@@ -160,7 +160,7 @@ def scratch_draft(label: str) -> Iterator[Draft]:
 
 
 def _stamp(files: Files) -> tuple[str, int]:
-    """A digest of the files' places, sizes and times, and when the last of them changed."""
+    """A digest of the files' paths, sizes and times, and their latest ctime."""
     digest, newest = hashlib.sha256(), 0
     resolved = cache(os.path.realpath)  # once for each folder, as there may be millions of files
     for file in files:
@@ -178,7 +178,7 @@ def _stamp(files: Files) -> tuple[str, int]:
 
 
 def _outwait_clock(changed_ns: int) -> None:
-    """Sleeps until file times have ticked on, as a write within the same tick leaves no trace."""
+    """Sleeps until the file system's clock ticks, because a write in the same tick is invisible."""
     tick = 0.02 if changed_ns % 10**9 else 2.0
     if 0 < (left := changed_ns / 1e9 + tick - time.time()) <= 2 * tick:
         time.sleep(left)

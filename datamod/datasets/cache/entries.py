@@ -1,4 +1,4 @@
-"""The stored form of an entry: a raw file for each array, and a manifest that describes them."""
+"""The on-disk format of a cache entry: a raw file for each array, and a JSON manifest."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ import numpy as np
 
 VERSION = 1
 MANIFEST = "entry.json"
-_CHECKED = "checked"  # holds the sizes and times that the files had when they were last read
+_CHECKED = "checked"  # a digest of the files' sizes and times when they were last verified
 _BLOCK = 1 << 20
 
 
@@ -26,7 +26,7 @@ class Entry:
 
     arrays: dict[str, np.ndarray]  # read-only, and mapped unless they are empty
     meta: dict[str, Any]
-    folder: Path | None = None  # for any files of its own; None if it is in memory
+    folder: Path | None = None  # where its files are; None if it is in memory
 
 
 class Draft:
@@ -38,7 +38,7 @@ class Draft:
         self._files: list[str] = []
 
     def file(self, name: str) -> Path:
-        """A new, empty file for the builder to fill. It is checked as the arrays are."""
+        """A new, empty file for the builder to fill. It is checksummed like the arrays."""
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(exist_ok=False)
@@ -109,12 +109,12 @@ def open_entry(folder: Path) -> Entry | None:
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError, ValueError):
         return None
     with suppress(OSError):  # the cache may be read-only
-        os.utime(folder / MANIFEST)  # its last use
+        os.utime(folder / MANIFEST)  # records the entry's last use
     return Entry(arrays, content["meta"], folder)
 
 
 def _open_array(folder: Path, array: dict[str, Any]) -> np.ndarray:
-    from datamod.sources.mapped import map_file  # it brings torch, which a listing does not need
+    from datamod.sources.mapped import map_file  # imports torch, which listing does not need
 
     path, shape, dtype = folder / array["file"], tuple(array["shape"]), array["dtype"]
     if path.stat().st_size != math.prod(shape) * np.dtype(dtype).itemsize:
@@ -129,7 +129,7 @@ def _checksums(content: dict[str, Any]) -> dict[str, int]:
 
 
 def _is_intact(folder: Path, checksums: dict[str, int]) -> bool:
-    """Whether the checksums hold, which is computed only if a size or a time has changed."""
+    """Whether the files match their checksums. They are reread only if a size or time changed."""
     stamp = _stamp(folder, checksums)
     with suppress(OSError):
         if (folder / _CHECKED).read_bytes() == stamp:
@@ -150,10 +150,10 @@ def _stamp(folder: Path, names: Iterable[str]) -> bytes:
 
 
 def _settle(path: Path) -> int:
-    """Puts a finished file on the disk, and returns its checksum."""
+    """Flushes a finished file to the disk, and returns its checksum."""
     with path.open("r+b") as file:
         os.fsync(file.fileno())
-    # Set back, so that any later write changes it, however coarse the file system's clock is.
+    # Backdate the mtime, so that any later write changes it, however coarse the clock is.
     written = int(time.time()) - 4
     os.utime(path, (written, written))
     return _crc(path)

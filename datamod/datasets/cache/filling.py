@@ -1,4 +1,4 @@
-"""Filling an entry on all cores, in memory that does not grow with it."""
+"""Fills a cache entry chunk by chunk on all cores, in bounded memory."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
@@ -21,10 +21,11 @@ def fill_in_order(
     title: str,
     total: float,
 ) -> None:
-    """Appends the arrays that `work` makes of each chunk to those of their names, in order.
+    """Appends the arrays that `work` makes of each chunk to the draft, in the chunks' order.
 
     Each chunk comes with its part of `total`, for the progress bar. `work` runs on threads, so it
-    should spend its time outside the GIL, as tokenizers do. They end before any worker is forked.
+    should spend its time outside the GIL, as tokenizers do. The threads end before any worker is
+    forked.
     """
     results = in_order(lambda each: work(each[0]), chunks, usable_cpus())
     with closing(results), progress_bar(title, total) as advance:

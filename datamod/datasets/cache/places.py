@@ -32,10 +32,10 @@ def cache_folder() -> Path:
 
 
 class CachePlace:
-    """The paths of one key: its entry, its lock, and its draft with a folder for each builder.
+    """The paths of one cache key: its entry, its lock, and a draft folder for each builder.
 
-    The lock only spares work. Without it each builder finishes its own folder, and the first to
-    rename it has made the entry.
+    The lock only avoids duplicate work. Without it, each builder fills its own folder, and the
+    first to rename its folder makes the entry.
     """
 
     def __init__(self, id: str) -> None:
@@ -45,7 +45,7 @@ class CachePlace:
 
     @contextmanager
     def if_idle(self) -> Iterator[bool]:
-        """Holds the lock and gives True, unless someone is building here."""
+        """Tries to take the lock without waiting, and yields whether it succeeded."""
         try:
             self.lock.acquire(blocking=False)
         except Timeout:
@@ -116,7 +116,8 @@ def _is_abandoned(folder: Path) -> bool:
 
 def has_ended(process: int) -> bool:
     """Whether no process has this id. Always True on Windows."""
-    if os.name != "posix":  # os.kill would end it; and there, locks hold on every machine
+    # On Windows os.kill would end the process, and locks hold across machines.
+    if os.name != "posix":
         return True
     try:
         os.kill(process, 0)
@@ -134,7 +135,7 @@ def _remove(path: Path) -> None:
 
 
 def places() -> list[CachePlace]:
-    """All that hold an entry or a draft."""
+    """The `CachePlace` of every key that has an entry or a draft."""
     matches = (_OURS.fullmatch(path.name) for path in (cache_folder() / "entries").glob("*"))
     return [CachePlace(id) for id in sorted({match[1] for match in matches if match})]
 

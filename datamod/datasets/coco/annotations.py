@@ -1,4 +1,4 @@
-"""One file of COCO's JSON, checked and turned into arrays."""
+"""Reads and validates a COCO annotation file, and turns its boxes into arrays."""
 
 import json
 import math
@@ -27,10 +27,10 @@ class Annotations(NamedTuple):
     categories: list[str]  # in the order of their ids
     is_annotated: bool
     # A row for each box:
-    owners: np.ndarray  # places in `images`
+    owners: np.ndarray  # indices into `images`
     corners: np.ndarray  # [boxes, 4]: left, top, right, bottom
-    classes: np.ndarray  # places in `categories`
-    is_crowd: np.ndarray  # or marked to be ignored
+    classes: np.ndarray  # indices into `categories`
+    is_crowd: np.ndarray  # a crowd box, or a box that is marked to be ignored
     corrected: bool  # as `DatasetReader.corrected`
 
 
@@ -113,7 +113,7 @@ def _load(path: Path) -> CocoRecord:
 
 
 def _without_outlines(record: CocoRecord) -> CocoRecord:
-    """An object without its `segmentation`, as those would take most of the memory."""
+    """A JSON object without its `segmentation`, which would take most of the memory."""
     record.pop("segmentation", None)
     return record
 

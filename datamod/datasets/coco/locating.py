@@ -1,4 +1,4 @@
-"""Finding the files of annotations, the part that each holds, and their images."""
+"""Finds a COCO dataset's annotation files, the split of each, and their images."""
 
 import glob
 import os

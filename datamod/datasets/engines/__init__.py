@@ -1,1 +1,1 @@
-"""What runs the tasks of `datasets.tasks`: local processes, Slurm, Ray, or the ranks of a job."""
+"""Engines that run data preparation tasks: local processes, Slurm, Ray, or the ranks of a job."""

@@ -1,4 +1,4 @@
-"""The engine of `prepare.engine=local`: it runs tasks on processes of this machine."""
+"""Runs data preparation tasks on processes of this machine (`prepare.engine=local`)."""
 
 import multiprocessing
 import os
@@ -15,12 +15,12 @@ ONE_CORE = {"TOKENIZERS_PARALLELISM": "false"}  # the environment of a worker
 
 
 def on_cores(work: Work, cores: int) -> Generator[TaskOutcome, None, None]:
-    """Runs the tasks on a process for each core. A few run on threads, to leave no core idle."""
+    """Runs the tasks on a process per core. Too few tasks to fill the cores run on threads."""
     return on_threads(work) if 2 * len(work.tasks) <= cores else on_processes(work, cores)
 
 
 def on_processes(work: Work, count: int) -> Generator[TaskOutcome, None, None]:
-    """Runs the tasks on `count` processes. Unlike in Python's pools, a death fails one task."""
+    """Runs the tasks on `count` processes. Unlike in a Pool, a dead worker fails only its task."""
     waiting = sorted(work.tasks, key=lambda task: task.size)  # taken from the end, largest first
     workers: dict[Connection, multiprocessing.Process] = {}
     running: dict[Connection, FileTask] = {}
@@ -35,7 +35,7 @@ def on_processes(work: Work, count: int) -> Generator[TaskOutcome, None, None]:
                     theirs.close()
                     workers[pipe] = worker
                 running[pipe] = waiting.pop()
-                with suppress(OSError):  # if it has died, reading will show that
+                with suppress(OSError):  # if the worker has died, `_answer` reports it
                     pipe.send(running[pipe])
             answered = wait(running)
             for ready in [pipe for pipe in running if pipe in answered]:

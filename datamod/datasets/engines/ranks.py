@@ -1,8 +1,9 @@
-"""Sharing the tasks among the ranks of a job, through torch's key-value store.
+"""Shares data preparation tasks among the ranks of a job, through torch's key-value store.
 
 No collective is used, so none can time out, and a rank that reads the data alone waits for nobody.
-The tasks fall into a few groups for each rank. A rank claims a group, runs it, and posts what it
-has made. It counts up a heartbeat meanwhile, and if that stops, another rank takes the group over.
+The tasks fall into a few groups for each rank. A rank claims a group, runs it, and posts the
+results. Meanwhile it increments a heartbeat counter, and if the counter stops, another rank takes
+the group over.
 """
 
 import itertools
@@ -28,10 +29,11 @@ from datamod.system.atomic_write import write_atomically
 
 PATIENCE = 60.0  # seconds without a heartbeat, after which a rank counts as dead
 _POLL = 0.05  # seconds
-_GROUPS = 4  # for each rank
+_GROUPS = 4  # groups of tasks for each rank
 _MOST_POSTED = 2 << 30  # bytes of results, which stay in the memory of the store's host
 _CHUNK = 4 << 20  # the store takes values of up to 8 MB
-_reads = itertools.count()  # ranks run one program, so their reads have the same numbers
+_reads = itertools.count()  # all ranks run one program, so they number their reads alike
+# The (store, rank, size) that `meet_ranks` has set up under srun.
 _met: list[tuple[dist.Store, int, int]] = []
 log = logging.getLogger("datamod")
 
@@ -47,7 +49,8 @@ def meet_ranks() -> int:
             return 1
         from lightning.fabric.plugins.environments import SLURMEnvironment
 
-        # A process group at its port will share this server. Its __init__ refuses srun --ntasks.
+        # A later process group on the same port shares this server. SLURMEnvironment.__init__ is
+        # skipped, because it refuses srun --ntasks.
         slurm = object.__new__(SLURMEnvironment)
         rank, address = slurm.global_rank(), (slurm.main_address, slurm.main_port)
         job = dist.TCPStore(*address, None, rank == 0, multi_tenant=True), rank, size
@@ -62,9 +65,9 @@ def meet_ranks() -> int:
 
 @contextmanager
 def reading_together() -> Iterator[None]:
-    """Shares the block's tasks among the ranks, and at its end waits for those still in it.
+    """Shares the tasks of a `with` block among the ranks, and waits for all at its end.
 
-    So a rank whose cache is full does not go ahead to a collective, where it would time out.
+    Otherwise a rank with a warm cache would go ahead to a collective, and time out there.
     """
     if not (job := _job()):
         yield
@@ -98,7 +101,7 @@ def _job() -> tuple[dist.Store, int, int] | None:
 
 @cache
 def _torchruns_store(process: int) -> dist.Store:
-    """A client for each process, as a forked one must not use its parent's."""
+    """A client of torchrun's store, cached by `process` so that a fork gets its own client."""
     return dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 
 
@@ -106,7 +109,7 @@ def _shared(
     store: dist.Store, rank: int, size: int, engine: Engine, work: Work
 ) -> Generator[TaskOutcome, None, None]:
     """The engine that runs the groups that this rank claims, and receives the others' results."""
-    # A task's group does not depend on the others, as ranks may lack different results.
+    # A task's group depends only on its own key, because ranks may lack different results.
     groups, count = defaultdict(list), _GROUPS * size
     for task in work.tasks:
         groups[zlib.crc32(_key(task).encode()) % count].append(task)
@@ -137,11 +140,11 @@ def _shared(
                 else:
                     continue
                 left.remove(number)
-            time.sleep(_POLL * len(left))  # the more there are to ask about, the less often
+            time.sleep(_POLL * len(left))  # poll less often when many groups are left
 
 
 def _claim(store: dist.Store, key: str, me: str, pulses: "_Pulses") -> bool:
-    """Whether this rank now owns the group, which was free or whose owner has died."""
+    """Tries to claim a group that is free or whose owner has died. Returns whether it succeeded."""
     owner = store.compare_set(key, "", me).decode()
     if owner != me and not pulses.is_alive(owner):
         owner = store.compare_set(key, owner, me).decode()
@@ -172,7 +175,7 @@ def _post(store: dist.Store, task: FileTask, size: int) -> int:
 
 
 def _receive(store: dist.Store, task: FileTask, made: dict[str, int]) -> bool:
-    """Whether the task's result is now in its place, thanks to another rank."""
+    """Fetches a result that another rank has made, and returns whether it is now in place."""
     if is_url(task.output):
         return _key(task) in made
     if not os.path.exists(task.output) and (chunks := made.get(_key(task))):
@@ -183,7 +186,7 @@ def _receive(store: dist.Store, task: FileTask, made: dict[str, int]) -> bool:
 
 @contextmanager
 def _beating(store: dist.Store, key: str) -> Iterator[None]:
-    """Counts up the store's `key` on a thread, to show other ranks that this one is alive."""
+    """Increments the store's `key` on a thread, to show other ranks that this rank is alive."""
     is_over = threading.Event()
 
     def beat() -> None:

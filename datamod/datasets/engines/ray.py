@@ -1,4 +1,4 @@
-"""The engine of `prepare.engine=ray`: the user's cluster, or one that keeps to this machine."""
+"""Runs data preparation tasks on Ray (`prepare.engine=ray`): the user's cluster, or a local one."""
 
 import logging
 import os
@@ -19,14 +19,14 @@ from datamod.datasets.tasks import FileTask, TaskOutcome, Work, attempt
 from datamod.errors import ConfigError, import_extra
 from datamod.system.cpus import usable_cpus
 
-# Left to itself, Ray reports its use and finds its address by way of a public one.
+# By default, Ray sends usage statistics, and contacts a public address to find its own IP.
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _MOST_SUBMITTED = 10_000
 log = logging.getLogger("datamod")
 
 
 class OnRay(ExitStack):
-    """An engine. It connects at its first work, and leaves Ray at the end of its `with` block."""
+    """Runs tasks on Ray. It connects on first use, and disconnects when its `with` block ends."""
 
     def __init__(self, option: PrepareOptions) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class OnRay(ExitStack):
     def __call__(self, work: Work) -> Generator[TaskOutcome, None, None]:
         remote = self._remote = self._remote or self._connect()
         ended: SimpleQueue[Future[ConfigError | None]] = SimpleQueue()
-        # With each task its reference, as Ray drops a result whose reference is gone.
+        # Each task's ObjectRef is kept, because Ray drops a result that has no reference.
         running: dict[Future[ConfigError | None], tuple[FileTask, object]] = {}
         waiting = iter(sorted(work.tasks, key=lambda task: -task.size))
         # A local cluster has just the workers' cores, and so limits the tasks by itself.

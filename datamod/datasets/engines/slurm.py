@@ -1,4 +1,4 @@
-"""The engine of `prepare.engine=slurm`: it runs tasks as one job array, through submitit."""
+"""Runs data preparation tasks as a Slurm job array (`prepare.engine=slurm`), through submitit."""
 
 import logging
 import math
@@ -18,7 +18,7 @@ from datamod.datasets.tasks import TaskOutcome, Work
 from datamod.errors import ConfigError, import_extra
 
 MOST_JOBS = 1000  # Slurm's default MaxArraySize is 1001
-_WORKERS = 64
+_WORKERS = 64  # the default of prepare.workers
 _DEFAULTS = {"job_name": "datamod-prepare", "time": 240, "cpus_per_task": 1}
 _POLL = 0.5  # seconds
 log = logging.getLogger("datamod")
@@ -26,14 +26,14 @@ log = logging.getLogger("datamod")
 
 @dataclass
 class _ArrayJob:
-    """One job's tasks. It lists the finished ones in `journal`, for a requeue and for progress."""
+    """One job's tasks. Finished ones are logged in `journal`, for progress and for a requeue."""
 
     work: Work
     cores: int
     journal: Path
 
     def __call__(self) -> dict[str, ConfigError]:
-        """Returns the failures, by the tasks' outputs."""
+        """Runs the unfinished tasks, and returns their errors by output path."""
         numbers = {task.output: number for number, task in enumerate(self.work.tasks)}
         finished, failures = self.finished(), {}
         left = [task for task in self.work.tasks if numbers[task.output] not in finished]

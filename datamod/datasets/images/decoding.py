@@ -26,7 +26,7 @@ MAX_PIXELS = 150_000_000
 _LARGE_PIXELS = 500_000  # a smaller JPEG gains nothing from a decoder that shrinks it
 _JPEGS = ("JPEG", "MPO")
 
-_UPRIGHT = {
+_UPRIGHT = {  # the transpose that undoes each EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -37,7 +37,7 @@ _UPRIGHT = {
 }
 _SIDEWAYS = (5, 6, 7, 8)
 _MIRRORED_ACROSS, _MIRRORED_DOWN = (2, 3, 6, 7), (3, 4, 7, 8)  # after any swap of the axes
-# These say nothing about the file, so the cache must not remember it as damaged.
+# Transient errors. They say nothing about the file, so it must not be cached as damaged.
 _PASSING = (errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE, errno.ETIMEDOUT)
 
 
@@ -54,7 +54,7 @@ def decode(
 ) -> np.ndarray:
     """The image with 1 or 3 `channels`. With a `size`, it is centre-cropped and resized to that.
 
-    `any_layout` is for a caller that resizes it next, and so does not need it contiguous.
+    `any_layout` is for a caller that resizes the image next, and so needs no contiguous array.
     `value_range` is the dataset's scale for images of more than 8 bits.
     """
     may_be_view = any_layout and not size
@@ -74,7 +74,7 @@ def decode(
 def decode_unless_large(
     path: Media, channels: int, value_range: ValueRange | None
 ) -> np.ndarray | Unread:
-    """As `decode` for a caller that resizes it next, but a large JPEG waits for its crop."""
+    """As `decode` with `any_layout`, but a large JPEG is decoded later, once its crop is known."""
     if channels == 3 and (planes := _by_quick_jpeg(path, _LARGE_PIXELS)) is not None:
         return planes
     with _opened(path) as stored:
@@ -84,9 +84,9 @@ def decode_unless_large(
 
 
 def _decode_box(path: Media, channels: int, box: Sequence[int], size: Size) -> np.ndarray:
-    """A box of the upright JPEG at `size`, decoded as coarsely as leaves the box that many pixels.
+    """A crop of the upright JPEG at `size`, decoded at the lowest scale that has enough pixels.
 
-    Only halves have fast code in the decoder: 5/8 takes longer than the whole. And at those scales
+    The decoder is fast only at 1/2, 1/4 and 1/8: 5/8 takes longer than full size. At those scales
     simplejpeg is hardly faster than Pillow.
     """
     top, left, height, width = box
@@ -104,7 +104,7 @@ def _decode_box(path: Media, channels: int, box: Sequence[int], size: Size) -> n
         full_width = stored.width
         drafted = stored.draft(None, (stored.width // factor, stored.height // factor))
         share = drafted[1][2] / full_width if drafted else 1
-        # Its edges fall between the decoded pixels, and rounding them would shift it under a mask.
+        # The box's edges stay fractional, because rounding would misalign the image and its mask.
         edges = left * share, top * share, (left + width) * share, (top + height) * share
         image = _loaded(path, stored, channels, None)
         image = image.resize((size[1], size[0]), Image.Resampling.BILINEAR, edges)
@@ -118,7 +118,7 @@ def _loaded(
 
 
 def grey_square(path: Media, side: int) -> Image.Image:
-    """The whole image, upright and squeezed into a square. A deep one is scaled by its own ends."""
+    """The upright image as a grey square. Over 8 bits, it is scaled by its own min and max."""
     with _opened(path) as stored:
         drafted = stored.draft(None, (2 * side, 2 * side))
         is_deep = depth.is_deep_grey(stored) or depth.is_deep_colour(stored)
@@ -136,7 +136,7 @@ def resized(planes: np.ndarray, size: Size | None) -> np.ndarray:
 
 
 def extremes(path: Media) -> list[float]:
-    """The least and the greatest value. Nothing for an image of 8 bits, or a damaged one."""
+    """An image's minimum and maximum. Empty for an image of 8 bits, or a damaged one."""
     with suppress(BadImage), _opened(path) as image:  # damage is reported when it is decoded
         if depth.is_deep_grey(image) or depth.is_deep_colour(image):
             values = _deep_values(path, image)
@@ -146,7 +146,7 @@ def extremes(path: Media) -> list[float]:
 
 
 def _deep_values(path: Media, unloaded: ImageFile.ImageFile) -> np.ndarray:
-    """[H, W] of grey, or [H, W, 3] of colour."""
+    """The values of an image of over 8 bits: [H, W] for grey, or [H, W, 3] for colour."""
     values = np.asarray(unloaded)
     if values.ndim == 2:
         return values
@@ -155,7 +155,7 @@ def _deep_values(path: Media, unloaded: ImageFile.ImageFile) -> np.ndarray:
 
 
 def _in_8_bits(path: Media, stored: ImageFile.ImageFile, scale: ValueRange | None) -> Image.Image:
-    """Loads the image. Pillow's own conversion would clip deep grey at 255."""
+    """Loads the image. Pillow's own conversion would clip 16-bit or float grey at 255."""
     needs_low_bytes = depth.is_deep_colour(stored) and scale and scale[:2] != (0, 65535)
     if not (needs_low_bytes or depth.is_deep_grey(stored)):
         stored.load()
@@ -174,7 +174,7 @@ def load_upright(path: Media) -> tuple[Image.Image, str | None]:
 
 
 def _upright(image: Image.Image, loaded: Image.Image) -> Image.Image:
-    """`image`, turned as the file `loaded` says. Pillow has turned a TIFF in loading it."""
+    """`image`, rotated by the EXIF orientation of `loaded`. Pillow rotates a TIFF on loading."""
     turn = None if loaded.format == "TIFF" else _UPRIGHT.get(_orientation(loaded))
     return image if turn is None else image.transpose(turn)
 
@@ -283,7 +283,7 @@ def _planes(image: Image.Image) -> np.ndarray:
 
 
 def _in_place(image: Image.Image) -> np.ndarray:
-    """Planes that are a view of four bytes for each pixel, which is how resizing takes them."""
+    """[C, H, W] as a view of RGBX pixels, which is the layout that resizing takes."""
     if image.mode != "RGB":
         return _planes(image)
     pixels = np.frombuffer(bytearray(image.tobytes("raw", "RGBX")), np.uint8)
@@ -291,7 +291,7 @@ def _in_place(image: Image.Image) -> np.ndarray:
 
 
 def middle(planes: np.ndarray, shape: Size) -> np.ndarray:
-    """The largest middle part of [C, H, W] that has those proportions."""
+    """The largest centre crop of [C, H, W] that has the aspect ratio of `shape`."""
     height, width = planes.shape[1:]
     step = min(height / shape[0], width / shape[1])
     tall, wide = (max(1, round(side * step)) for side in shape)

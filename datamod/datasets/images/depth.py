@@ -1,4 +1,4 @@
-"""Images of more than 8 bits, and the one scale by which a dataset's become uint8."""
+"""Converts "deep" images (over 8 bits) to uint8, with one scale for the whole dataset."""
 
 import math
 import re
@@ -12,7 +12,8 @@ from PIL import ExifTags, Image, ImageFile
 DEEP_SUFFIXES = (".png", ".apng", ".tif", ".tiff", ".pgm", ".pnm", ".pfm", ".jp2", ".j2k")
 _DEEP_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
-_IN_PLANES = 2
+_IN_PLANES = 2  # TIFF's PlanarConfiguration for separate colour planes
+# An image is refused if over 1% of its values lie over 25% outside a fitted range.
 _MARGIN, _STRAY_SHARE = 0.25, 0.01
 
 
@@ -34,9 +35,9 @@ class ValueRange(NamedTuple):
 
     @classmethod
     def covering(cls, extremes: Iterable[Sequence[float]]) -> Self | None:
-        """From 0 to the top of the bit depth that holds the values; None if there are none.
+        """The range from 0 to the top of the bit depth that holds the values; None if empty.
 
-        Values that are negative, or that all lie far from 0, give their own ends.
+        Values that are negative, or that all lie far from 0, give their own minimum and maximum.
         """
         if not (values := [value for pair in extremes for value in pair]):
             return None
@@ -69,7 +70,7 @@ class OutOfRange(ValueError):
 
 
 def _usual_range(least: float, most: float, is_float: bool) -> ValueRange:
-    """The range to assume in a dataset that has none, as it was fitted to images of 8 bits."""
+    """The range to assume if none was fitted, because the training images had 8 bits."""
     # Floats that end a little above 1 could be on either scale, and are refused.
     white = 65535 if not is_float else 1 if most < 2 else 255
     if least < 0 or most > white:
@@ -78,12 +79,12 @@ def _usual_range(least: float, most: float, is_float: bool) -> ValueRange:
 
 
 def is_deep_grey(image: Image.Image) -> bool:
-    """Whether it is grey with more than 8 bits."""
+    """Whether the image is grey with more than 8 bits."""
     return image.mode[0] in "IF"
 
 
 def is_deep_colour(unloaded: ImageFile.ImageFile) -> bool:
-    """Whether it has 16 bits a channel, of which Pillow loads the high byte."""
+    """Whether the image has 16 bits a channel, of which Pillow loads the high byte."""
     if unloaded.format == "TIFF" and unloaded.mode.startswith("RGB"):
         tags = unloaded.getexif()
         bits = np.max(tags.get(ExifTags.Base.BitsPerSample, 8))

@@ -1,4 +1,4 @@
-"""Reading classes and parts from the names of folders."""
+"""Lists a folder of images or clips, with classes and splits ("parts") from the folders' names."""
 
 import os
 from collections.abc import Collection
@@ -88,7 +88,7 @@ def _refuse_masks(found: Collection[Folder], option: ImageFolderOptions) -> None
 
 
 def _part_folders(root: str, found: Collection[Folder], notes: list[str]) -> dict[str, str]:
-    """The part that each top folder holds. There are none if "train" is a class, like "bus"."""
+    """The split that each top folder holds. Empty if "train" is a class, like "bus"."""
     tops = dict.fromkeys(folder[0] for folder in found if folder)
     part_of = folder_parts(tops)
     nested = [folder[0] for folder in found if len(folder) > 1 and folder[0] in part_of]
@@ -109,7 +109,7 @@ def _part_folders(root: str, found: Collection[Folder], notes: list[str]) -> dic
 
 
 def _across_parts(classes: list[str], part_names: list[str], notes: list[str]) -> list[str]:
-    """Each folder's class, once the other parts have been compared with the training part."""
+    """Each folder's class, after checking val and test against train. Empty if unlabelled."""
     held = {part: {c for c, own in zip(classes, part_names) if c and own == part} for part in PARTS}
     trained = {name.casefold(): name for name in held["train"]}
     for part in ("val", "test") if trained else ():

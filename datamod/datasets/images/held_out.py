@@ -16,7 +16,7 @@ from datamod.datasets.images.names import FileNames
 from datamod.epoch.splits import PARTS, Parts
 from datamod.errors import ConfigError, abbreviate
 
-_TRAINVAL = "trainval"  # it stands for train, less what a list of val holds out
+_TRAINVAL = "trainval"  # counts as train, except for the files that a val list names
 _ITEMS = "(?:list|files?|images?|clips|set|split|ids|names)"
 _LIST = re.compile(
     rf"(?:{_ITEMS}[-_]?)?({'|'.join([_TRAINVAL, *PART_NAMES])})(?:[-_]?{_ITEMS})*"
@@ -25,12 +25,12 @@ _LIST = re.compile(
 )
 _WITH_EXTENSION = re.compile(r'(?:^|[,;\t"]) *([^,;\t"]+?)(\.[A-Za-z]\w{1,3})(?![^\s,;"])')
 _LIST_FOLDERS = ("ImageSets", "meta", "splits", "split", "lists", "list", "annotations")
-# The lists of a folder with such a name may lie beside it.
+# If the dataset's folder has such a name, its split lists may be in the parent folder.
 _INNER_FOLDERS = ("images", "image", "img", "imgs", "jpegimages", "audio", "clips", "wav", "wavs")
 
 
 def folder_parts(names: Iterable[str]) -> dict[str, str]:
-    """The part of those folders that name one: test, split=test, or test_set beside train_set."""
+    """The split of each folder that names one: test, split=test, or test_set beside train_set."""
     tagged = {name: split_part(re.sub(r"(?<=[a-zA-Z])(?=\d+$)", "_", name)) for name in names}
     beside_train = {rest for part, rest in tagged.values() if part == "train"}
     paired = beside_train & {rest for part, rest in tagged.values() if part in ("val", "test")}
@@ -42,12 +42,12 @@ def folder_parts(names: Iterable[str]) -> dict[str, str]:
 
 
 def are_corrected(part_folders: Iterable[str]) -> bool:
-    """Whether release 0.1 did not know some of these folders for parts."""
+    """Whether release 0.1 failed to recognise some of these folders as splits."""
     return any(name.lower() not in PART_NAMES for name in part_folders)
 
 
 def ready_parts(part_names: list[str], counts: list[int] | None = None) -> Parts | None:
-    """As `rows_by_part`. Without a train part, the others can still be evaluated."""
+    """The rows of each split. A missing train split is omitted, so the others can be evaluated."""
     parts = rows_by_part(part_names, counts or [1] * len(part_names))
     if parts and "train" not in part_names:
         del parts["train"]
@@ -100,7 +100,7 @@ def _list_folders(listing: FileListing, voc_task: str) -> Iterator[Path]:
 
 
 def _lists_in(folder: Path, listing: FileListing) -> dict[Path, str]:
-    """The lists in a folder, each with its split or trainval. A CSV beside a manifest is none."""
+    """A folder's split lists, each with its split or trainval. CSVs by a manifest are skipped."""
     lists, numbers = {}, {}
     for file in sorted(folder.glob("*.*")):
         if (match := _LIST.fullmatch(file.name)) and file.is_file():
@@ -108,7 +108,7 @@ def _lists_in(folder: Path, listing: FileListing) -> dict[Path, str]:
             if not (is_manifest or str(file) in listing.files):
                 lists[file] = PART_NAMES.get(match[1].lower(), _TRAINVAL)
                 numbers[file] = match[2]
-    # Lists such as trainlist01 and testlist01 are one of several splits, and the first is taken.
+    # Numbered lists such as trainlist01 and testlist01 are folds, of which the first is taken.
     of_train = {numbers[file] for file, part in lists.items() if part in ("train", _TRAINVAL)}
     held_out = {numbers[file] for file, part in lists.items() if part in ("val", "test")}
     if not (splits := (of_train & held_out) - {""}):

@@ -1,4 +1,4 @@
-"""What a folder or a manifest says about its files."""
+"""`FileListing`: the files of an image or audio dataset, as a folder or a manifest gives them."""
 
 import os
 from collections.abc import Iterable
@@ -14,24 +14,24 @@ from datamod.sources import PackedList
 
 class FolderClasses(NamedTuple):
     names: list[str]
-    numbers: np.ndarray  # each row's place among them, or -1
+    numbers: np.ndarray  # each row's index into `names`, or -1
 
 
 @dataclass
 class FileListing:
-    """The images or clips of a dataset, one for each row, with what is known of them unopened."""
+    """A dataset's images or clips, one for each row, and what is known without opening them."""
 
     root: str
     names: PackedList  # paths from `root`, with forward slashes
     notes: list[str] = field(default_factory=list)
     parts: Parts | None = None
     classes: FolderClasses | None = None
-    masks: PackedList | None = None  # as `names`
+    masks: PackedList | None = None  # the paths of segmentation masks, in the form of `names`
     sheet: Sheet | None = None  # a manifest's cells
-    columns: dict[str, np.ndarray] = field(default_factory=dict)  # where there is no manifest
+    columns: dict[str, np.ndarray] = field(default_factory=dict)  # if there is no manifest
     path_column: str = "path"
     mask_column: str = "mask"
-    files: list[str] = field(default_factory=list)  # that say what the rows are, such as a manifest
+    files: list[str] = field(default_factory=list)  # the manifests and split lists that were read
     corrected: bool = False  # as `DatasetReader.corrected`
 
     def paths(self, names: Iterable[str]) -> PackedList:

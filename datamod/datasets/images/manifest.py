@@ -70,7 +70,7 @@ def paths_in(sheet: Sheet, column: str, root: str) -> list[str]:
     names = [(name or "").strip().replace("\\", "/") for name in sheet.text(column).to_pylist()]
     if not (stand_in := next(filter(None, names), None)):
         raise ConfigError(f"The column {column} has no path in any row.\nChoose another column.")
-    names = [name or stand_in for name in names]  # never read: the rows drop those without a path
+    names = [name or stand_in for name in names]  # never read: rows without a path are dropped
     stored = StoredNames()
     names = [stored.path(root, name) for name in names]
     if (found := relocated(names, root, ANY_MEDIUM, f"The column {column}", sheet.notes)) is None:

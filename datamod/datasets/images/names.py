@@ -1,4 +1,4 @@
-"""Finding files by names that were written elsewhere, with other folders or none."""
+"""Finds the files that a manifest or a list names, even if its folders are stale or missing."""
 
 import os
 import posixpath
@@ -15,7 +15,7 @@ _LOOKED_AT = 100  # names
 
 
 class FileNames:
-    """Looks up some `paths`, which have forward slashes, by their ends."""
+    """Looks up `paths`, which have forward slashes, by their trailing components."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         self._by_end: dict[tuple[str, ...], list[str]] = {}
@@ -28,16 +28,16 @@ class FileNames:
                     self._by_end.setdefault((*folders[start:], last), []).append(path)
 
     def find(self, name: str, source: object) -> str | None:
-        """The path that shares the longest end with `name`, which may lack its extension.
+        """The path that shares the longest suffix with `name`, which may lack its extension.
 
-        `source` is the file that gives the name, for the error if several paths do.
+        `source` is the file that gives the name, for the error if several paths match.
         """
         pieces = tuple(spelling(name).replace("\\", "/").split("/"))
         # If its folder is here, the file is missing: cat/1.jpg must not become dog/1.jpg.
         shortest = 2 if len(pieces) > 1 and pieces[-2] in self._folders else 1
         for start in range(len(pieces) - shortest + 1):
             found = self._by_end.get(pieces[start:], [])
-            if len(found) > 1:  # unless one is the whole of that end
+            if len(found) > 1:  # ambiguous, unless exactly one path equals the name
                 end = "/".join(pieces[start:])
                 whole = [path for path in found if end in (path, posixpath.splitext(path)[0])]
                 if start or len(whole) != 1:
@@ -69,7 +69,7 @@ def relocated(
     found = walk(root, medium)[0] if os.path.isdir(root) else {}
     files = FileNames("/".join((*folder, file)) for folder in found for file in found[folder])
     moved = {name: path for name in missing if (path := files.find(name, source))}
-    # A file that is there under its own name is not another name's too.
+    # A file that one name matches exactly cannot also stand for another name.
     moved = {name: path for name, path in moved.items() if path not in places}
     for path, count in Counter(moved.values()).items():
         if count > 1:

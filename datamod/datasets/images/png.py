@@ -1,4 +1,4 @@
-"""Keeping large metadata from Pillow, which refuses a PNG whose profile or text passes 1 MiB."""
+"""Strips large metadata from a PNG, because Pillow refuses a profile or text of over 1 MiB."""
 
 import io
 import struct
@@ -10,12 +10,13 @@ from PIL import PngImagePlugin
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _METADATA = (b"iCCP", b"tEXt", b"zTXt", b"iTXt")
+# Keywords of text chunks that may hold an orientation.
 _MAY_TURN = (b"exif", b"Raw profile type exif", b"XML:com.adobe.xmp")
 _SMALL = 1000  # bytes, which cannot unpack to 1 MiB
 
 
 def without_large_metadata(file: BinaryIO) -> BinaryIO:
-    """The file; or for a PNG with large metadata, a copy in memory without that."""
+    """The file; or for a PNG with large metadata, a copy in memory without the metadata."""
     file.seek(0)
     if file.read(len(_SIGNATURE)) != _SIGNATURE:
         return file

@@ -1,4 +1,4 @@
-"""Ordinary JPEGs through simplejpeg, the extra `jpeg`: Pillow's pixels, without its overhead."""
+"""A fast path for ordinary JPEGs: simplejpeg (the extra `jpeg`) gives Pillow's pixels sooner."""
 
 import io
 import os
@@ -12,11 +12,11 @@ except ImportError:
     simplejpeg = None
 
 _START = b"\xff\xd8\xff"
-_MAX_BYTES = 64 << 20  # it needs the whole file in memory
+_MAX_BYTES = 64 << 20  # simplejpeg needs the whole file in memory
 
 
 def read(path: str | io.BytesIO, max_pixels: float) -> bytes | None:
-    """The file, if it is a JPEG that `decode` may be given."""
+    """The file's bytes if it is a JPEG that `decode` can take, or else None."""
     if simplejpeg is None:
         return None
     with suppress(OSError, ValueError, KeyError):

@@ -9,9 +9,9 @@ from datamod.datasets.images.formats import IMAGES, Medium, suffix
 from datamod.errors import ConfigError, abbreviate
 
 _STRAY = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "icon\r"})
-_MAX_VISITS = 100  # links between folders can make the ways to one of them grow exponentially
+_MAX_VISITS = 100  # symlinks can make the number of paths to one folder grow exponentially
 
-Folder = tuple[str, ...]  # the names on the way from the root
+Folder = tuple[str, ...]  # a folder's path from the root, as its components
 
 
 def walk(root: str, medium: Medium = IMAGES) -> tuple[dict[Folder, list[str]], list[str]]:
@@ -44,7 +44,7 @@ def walk(root: str, medium: Medium = IMAGES) -> tuple[dict[Folder, list[str]], l
 
 
 def spelling(name: str) -> str:
-    """A name with its accents composed, as macOS may store them as separate characters."""
+    """A name in Unicode NFC, because macOS may store accents as separate characters."""
     return normalize("NFC", name)
 
 

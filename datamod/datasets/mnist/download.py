@@ -1,4 +1,4 @@
-"""Fetching published files once, however many ranks ask for them."""
+"""Downloads and verifies the MNIST files, under a lock so that only one rank fetches them."""
 
 import hashlib
 from collections.abc import Mapping

@@ -34,7 +34,7 @@ class Edition(NamedTuple):
     url: str
     checksums: tuple[str, ...]  # the MD5s of FILES, gzipped as they are published
     classes: list[Cell]
-    first_labels: list[int]  # the two have the same file names, and this tells them apart
+    first_labels: list[int]  # tells the editions apart, because their file names are the same
 
 
 EDITIONS = {
@@ -103,7 +103,7 @@ class MnistReader(DatasetReader):
         return {"image": FieldSpec("input", "image"), "label": FieldSpec("target", "label")}
 
     def fingerprint(self) -> list[bytes]:
-        return list(buffer_checksums([self._images]))  # whether gzipped or not
+        return list(buffer_checksums([self._images]))  # the same for gzipped files
 
     def readable(self, row: int) -> dict[str, str]:
         return {"label": str(self._names[row])}
@@ -143,7 +143,7 @@ def _obtain(option: MnistOptions) -> list[Path]:
 
 
 def _folder_in(root: Path, edition: Edition) -> Path:
-    # With none anywhere, the first is chosen: there the two editions cannot be mixed up.
+    # If no folder has any file, the first is chosen, because it keeps the two editions apart.
     folders = [root / edition.folder / "raw", root / edition.folder, root / "raw", root]
     return max(folders, key=lambda each: sum(bool(_find(each, name)) for name in FILES))
 
@@ -172,7 +172,7 @@ def _read(files: list[Path]) -> tuple[dict[str, np.ndarray], dict[str, object]]:
 
 def _read_idx(path: Path, row_shape: tuple[int, ...]) -> np.ndarray:
     try:
-        content, _ = read_bytes(path)  # unpacked or not, whatever a browser has called it
+        content, _ = read_bytes(path)  # gzipped or not, whatever its name says
     except ConfigError as error:
         raise ConfigError(f"{error} {_REPLACE}") from None
     try:

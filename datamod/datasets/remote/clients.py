@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from pyarrow import fs
 
 T = TypeVar("T")
-_OPEN_FILES = 4096  # a remote one holds no descriptor, and spares a request for each read
-_DEEPEST_PAGE = 32
-_COPIED = 8 << 20
+_OPEN_FILES = 4096  # cached remote handles; each holds no descriptor, and saves a request per read
+_DEEPEST_PAGE = 32  # levels of a web server's folder pages that are followed
+_COPIED = 8 << 20  # bytes that are copied at a time
 _VERSION_KEYS = "ETag etag generation sha blob_id Last-Modified last_modified mtime".split()
 _QUERY_KEYS = ("endpoint_override", "scheme", "region", "anonymous")
 _WRONG_REGION = re.compile(r"status 30[17]|status 400|Redirect|AuthorizationHeaderMalformed")
@@ -35,11 +35,11 @@ class StoredFile(NamedTuple):
 
     url: str  # or a local path
     size: int | None  # None if a web server does not say
-    version: str  # changes when it is written; empty if the store does not say
-    modified: float = 0.0  # seconds since 1970, where `version` is no finer than those
+    version: str  # changes when the file is written; empty if the store does not say
+    modified: float = 0.0  # the Unix time, if `version` only has a resolution of seconds
 
 
-# What lies in a folder, by its path from there: a folder's ends with a slash. The value is None
+# A folder's contents by relative path; a subfolder's path ends with a slash. The value is None
 # where the listing gives only the name.
 Listing = dict[str, StoredFile | None]
 
@@ -61,7 +61,7 @@ class Client(Protocol):
         """Writes a file atomically. Raises PermissionError if the place is read-only."""
 
     def forget(self) -> None:
-        """Drops what it remembers of files, as they may have been written again."""
+        """Clears cached listings and handles, because files may have been rewritten."""
 
 
 class ArrowClient:
@@ -127,7 +127,7 @@ class ArrowClient:
         """Where the endpoint says that the bucket lies, if that is not the client's region."""
         try:
             self._system.get_file_info(self._path(url).partition("/")[0])
-        except OSError as error:  # only its text has the header x-amz-bucket-region
+        except OSError as error:  # only the message has the header x-amz-bucket-region
             if found := _RIGHT_REGION.search(str(error)):
                 return found[1]
         return None
@@ -141,7 +141,8 @@ class ArrowClient:
     def _described(self, url: str, info: "fs.FileInfo") -> StoredFile:
         if self._is_local:
             return StoredFile(url, info.size, str(info.mtime_ns))
-        seconds = (info.mtime_ns or 0) // 10**9  # a listing may be finer than a file's own headers
+        # A listing's times may be finer than a HEAD request's.
+        seconds = (info.mtime_ns or 0) // 10**9
         return StoredFile(url, info.size, str(seconds), seconds)
 
 
@@ -195,7 +196,7 @@ class FsspecClient:
 
 
 class WebClient(FsspecClient):
-    """The client for http(s)://. URLs are sent as they are spelt, as a signature covers that."""
+    """The client for http(s)://. URLs are not re-encoded, which would break their signatures."""
 
     def __init__(self, url: str, timeout: float) -> None:
         from aiohttp import ClientTimeout
@@ -214,7 +215,7 @@ class WebClient(FsspecClient):
             return None
         try:
             return super().stat(url)
-        except FileNotFoundError as error:  # fsspec says so of every failure
+        except FileNotFoundError as error:  # fsspec raises this for every failure
             cause = error.__cause__
             if cause and getattr(cause, "status", None) not in (404, 410):
                 raise cause from None
@@ -278,7 +279,7 @@ class HubClient(FsspecClient):
             commit = self._commit(at.repo_type, at.repo_id, at.revision)
             kind = "" if at.repo_type == "model" else f"{at.repo_type}s/"
             path = f"{kind}{at.repo_id}@{commit}/{at.path_in_repo}"
-            self._system.resolve_path(path)  # which asks once whether the commit exists
+            self._system.resolve_path(path)  # caches that the commit exists, under the lock
         return path
 
     def _latest_commit(self, kind: str, repository: str, revision: str) -> str:
@@ -299,18 +300,20 @@ def _described(url: str, info: dict[str, Any]) -> StoredFile | None:
     return StoredFile(url, info.get("size"), str(info.get(key, "")), modified)
 
 
-# A forked process that used its parent's client would share its connections, and could be given
-# the parent's bytes. Nor may it close them, so the parent's clients stay in here.
+# Clients are keyed by process id. A forked process that used its parent's client would share its
+# connections, and could receive the parent's bytes. It must not close them either, so they are
+# kept.
 _clients: dict[tuple[object, ...], Client] = {}
 _locks: dict[int, threading.Lock] = {}
 
 
 def send(url: str, timeout: float, request: Callable[[Client], T]) -> T:
-    """What `request` gets from this process's client for the URL."""
+    """Calls `request` with this process's client for the URL. A wrong S3 region is corrected."""
     base, query = split_query(url)
     scheme, _, rest = base.partition("://") if is_url(url) else ("", "", "")
     account = (s3_endpoint(), os.environ.get("AWS_ACCESS_KEY_ID"))
-    host = rest if "::" in base else rest.partition("/")[0]  # a chain opens a file of its own
+    # A chained fsspec URL needs its own client.
+    host = rest if "::" in base else rest.partition("/")[0]
     key = (os.getpid(), scheme, host, scheme == "s3" and query, timeout, *account)
     with _locks.setdefault(os.getpid(), threading.Lock()):
         if key not in _clients:
@@ -353,7 +356,7 @@ def _new_client(scheme: str, url: str, timeout: float) -> Client:
             return WebClient(url, timeout)
         if scheme == "hf" and not url.startswith("hf://buckets/"):
             return HubClient(url)
-        # Also for gs://, as pyarrow starts to download each file that it opens, holding the GIL.
+        # Also for gs://, because pyarrow starts to download each file it opens, holding the GIL.
         return FsspecClient(url)
     except ConfigError:
         raise
@@ -379,7 +382,7 @@ def _s3(url: str, timeout: float, region: str | None = None) -> "fs.S3FileSystem
         keys["region"] = region or (
             fs.resolve_s3_region(bucket.partition("/")[0]) if is_amazon else "us-east-1"
         )
-    once = fs.AwsStandardS3RetryStrategy(max_attempts=1)  # the retries are counted by us
+    once = fs.AwsStandardS3RetryStrategy(max_attempts=1)  # `Storage` does the retrying
     return fs.S3FileSystem(
         request_timeout=timeout, connect_timeout=timeout, retry_strategy=once, **keys
     )

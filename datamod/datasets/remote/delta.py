@@ -1,4 +1,4 @@
-"""Replaying a Delta table's log, for tables whose current files can be read as they are."""
+"""Finds a Delta Lake table's current files by replaying its log, so deleted rows are not read."""
 
 import json
 import re

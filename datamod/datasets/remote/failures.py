@@ -15,8 +15,8 @@ class RequestFailure(NamedTuple):
     cause: str  # without secrets
     is_absent: bool
     is_denied: bool
-    is_answered: bool  # or else the server was not reached
-    wait: float  # the seconds for which the server asks to be left alone
+    is_answered: bool  # False if the server was not reached
+    wait: float  # the seconds that the server's Retry-After header asks for
 
 
 def failure_of(error: Exception, url: str) -> RequestFailure:
@@ -37,7 +37,7 @@ def failure_of(error: Exception, url: str) -> RequestFailure:
 
 
 def _seconds(retry_after: str) -> float:
-    """The header holds a number of seconds, or a date."""
+    """The wait in seconds, from a Retry-After header that holds a number or a date."""
     if retry_after.isdecimal():
         return float(retry_after)
     with suppress(ValueError):

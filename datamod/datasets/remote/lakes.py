@@ -1,4 +1,4 @@
-"""Telling the files that hold a table's rows from those that were replaced or never committed.
+"""Filters out the files of a data lake table that were replaced or never committed.
 
 Every search of a folder or a glob for rows passes through here, on a disk or at a URL.
 """
@@ -15,7 +15,7 @@ from datamod.datasets.remote import delta
 from datamod.datasets.remote.trees import FileTree, LocalTree
 from datamod.errors import ConfigError, StorageError
 
-# Tables whose records of their files we cannot read, by what lies in their folders.
+# Table formats whose logs we cannot read, by a glob for the marker in their folders.
 _UNREADABLE = {
     "metadata/*.metadata.json*": "an Iceberg table",
     ".hoodie*": "a Hudi table",
@@ -28,7 +28,7 @@ _EXPORT = "Read it with the tool that wrote it, and save the rows as Parquet in 
 
 
 def live_files(files: list[Path], root: Path) -> list[Path]:
-    """Those of the local files, found in `root` or below it, that hold current rows."""
+    """The local `files`, found in `root` or below it, that hold current rows."""
     is_live = live_check(LocalTree(), Path(os.path.abspath(root)))
     return [file for file in files if is_live(Path(os.path.abspath(file)))]
 
@@ -39,7 +39,7 @@ def live_check(tree: FileTree, root: PurePath) -> Callable[[PurePath], bool]:
 
     @cache
     def delta_files(folder: PurePath) -> set[PurePath] | None:
-        """Those of the Delta table that the folder is part of, if there is one."""
+        """The current files of the Delta table that contains the folder; None if there is none."""
         if delta.LOG in tree.names(folder):
             return delta.current_files(tree, folder)
         _refuse_unreadable(tree, folder)

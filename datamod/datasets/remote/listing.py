@@ -32,8 +32,8 @@ def find_files(
     """The files that `path`, the value of the setting `key`, names. Refuses a path without any.
 
     A brace list keeps its order, and the rest is sorted naturally. `wanted` filters a folder's
-    files by their names. A folder or a glob leaves out what a table's log has deleted, and adds
-    that to `dead`.
+    files by their names. A folder or a glob leaves out the files that a table's log (as in Delta
+    Lake) has deleted, and adds them to `dead`.
     """
     forget_files()
     dead = [] if dead is None else dead
@@ -67,7 +67,7 @@ def folder_of(pattern: str) -> str:
 
 
 def outwait_clock(files: list[StoredFile]) -> None:
-    """Sleeps until the files are a second old, as a rewrite within that leaves no trace."""
+    """Sleeps until the files are a second old: a rewrite in the same second keeps the version."""
     if 0 < (left := max(file.modified for file in files) + 1 - time.time()) <= 1:
         time.sleep(left)
 
@@ -81,7 +81,8 @@ def _spelled_out(key: str, path: Location) -> list[str]:
     else:
         local = stored_path(os.fspath(path).removeprefix("file://"))
         base, query = local.absolute().as_posix(), ""
-        if os.path.exists(local):  # which is False for a list too long to be a name
+        # False, and no error, for a brace list too long to be a file name.
+        if os.path.exists(local):
             return [base]
     try:
         if _count_names(base) <= MAX_NAMES:
@@ -92,7 +93,7 @@ def _spelled_out(key: str, path: Location) -> list[str]:
 
 
 def _count_names(pattern: str) -> int:
-    """How many names the braces stand for. braceexpand would make them all before the first."""
+    """How many names the braces expand to, without building them all as braceexpand does."""
     outer: list[tuple[int, int]] = []
     earlier, current = 0, 1  # of the innermost list: its finished items, and the one being read
     for mark in _BRACE.finditer(pattern):

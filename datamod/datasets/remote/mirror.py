@@ -1,4 +1,4 @@
-"""A copy in the cache of what a URL names, for readers that take local files."""
+"""Downloads what a URL names into the cache, for dataset readers that need local files."""
 
 import copy
 import hashlib
@@ -26,7 +26,7 @@ log = logging.getLogger("datamod")
 T = TypeVar("T")
 _PATH_KEYS = ("path", "root")
 _THREADS = 16
-_FEW_RETRIES = 2  # before a copy stands in for a server that does not answer
+_FEW_RETRIES = 2  # before the cached copy is used in place of an unreachable server
 
 
 class _ChangedMeanwhile(Exception):
@@ -36,7 +36,7 @@ class _ChangedMeanwhile(Exception):
 def with_local_files(option: T, corrected: list[str]) -> T:
     """The dataset's option, with a copy in place of each URL.
 
-    `corrected` receives the URLs of which release 0.1 read other files.
+    `corrected` receives the URLs that release 0.1 expanded to other files.
     """
 
     def localised(key: str, value: object) -> object:
@@ -57,7 +57,7 @@ def with_local_files(option: T, corrected: list[str]) -> T:
 
 
 def local_path(key: str, given: str | Path) -> Path:
-    """Where on the disk a setting's file or folder is: for a URL, its copy."""
+    """The local path of a setting's file or folder. For a URL, that is its cached copy."""
     return stored_path(mirrored(key, str(given), Storage()) if is_url(given) else given)
 
 
@@ -84,13 +84,13 @@ def mirrored(key: str, url: str, storage: Storage, corrected: list[str] | None =
 
 
 def _was_misread(pattern: str, files: list[StoredFile], dead: list[str]) -> bool:
-    """Whether release 0.1 kept this glob's deleted files, or lost this list's deeper ones."""
+    """Whether release 0.1 read a glob's deleted files, or missed a brace list's deeper files."""
     depths = {split_query(file.url)[0].count("/") for file in files}
     return ("*" in pattern and bool(dead)) or ("{" in pattern and len(depths) > 1)
 
 
 def _copy(key: str, url: str, files: list[StoredFile], storage: Storage) -> Entry:
-    """The cache entry with these files, keyed by their versions, or by their bytes if need be."""
+    """The cache entry with these files, keyed by their versions, or else by their digests."""
     pattern = split_query(url)[0].rstrip("/")
     root = folder_of(pattern)
     names = [_local_name(file, root) for file in files]
@@ -164,7 +164,7 @@ def _local_pattern(key: str, url: str, pattern: str, names: list[str]) -> str:
         return names[0]
     if "{" not in pattern:
         return decoded(url, pattern)
-    # Readers take no brace lists. Only what matched is there, so a wider glob finds the same.
+    # Readers take no brace lists. The copy has only the matched files, so a wider glob will do.
     last = ("*" + decoded(url, pattern).rpartition("}")[2]).rpartition("/")[2]
     listed = {decoded(url, each) for each in braceexpand(pattern, escape=False)}
     if any(str(folder) in listed for name in names for folder in PurePosixPath(name).parents):

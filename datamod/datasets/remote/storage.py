@@ -25,8 +25,8 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 10.0  # seconds
 
-_jitter = random.SystemRandom()  # the seeded generators are the samples'
-_bans: dict[str, float] = {}  # until when each host has asked to be left alone
+_jitter = random.SystemRandom()  # leaves the seeded generators, which samples use, untouched
+_bans: dict[str, float] = {}  # for each host, the time at which its Retry-After ends
 
 
 class DeniedError(StorageError):
@@ -34,7 +34,7 @@ class DeniedError(StorageError):
 
 
 class BusyError(StorageError):
-    """The server answers with an error, which more attempts might outlast."""
+    """The server answers with an error that may pass on a later attempt."""
 
 
 class UnreachableError(StorageError):
@@ -47,7 +47,7 @@ class Storage:
 
     timeout: float = 30.0  # seconds without a byte
     retries: int = 6
-    longest_wait: float = 600.0  # seconds, where a server asks for one
+    longest_wait: float = 600.0  # the longest Retry-After that is obeyed, in seconds
 
     def stat(self, url: str) -> StoredFile | None:
         """The file, or None for a folder. Raises FileNotFoundError."""
@@ -92,7 +92,7 @@ class Storage:
         self._ask(file.url, f"download {file.url}", request, file)
 
     def upload(self, source: Path, url: str) -> None:
-        """Writes a copy of the file, whole or not at all. Raises DeniedError if it may not."""
+        """Uploads the file atomically. Raises DeniedError if writing is not allowed."""
 
         def request(client: Client) -> None:
             try:
@@ -117,7 +117,7 @@ class Storage:
     ) -> T:
         """Sends a request, and retries it with backoff. `what` completes "Cannot ..." in the error.
 
-        With a `file`, a failure is first checked for the cause that the file has changed or gone.
+        With a `file`, a failure first prompts a check on whether the file has changed or gone.
         """
         attempts = 1 + self.retries if is_url(url) else 1
         host = url.partition("://")[2].partition("/")[0]
@@ -131,7 +131,7 @@ class Storage:
                 if getattr(error, "errno", None) in DISK_FULL:
                     raise
                 failure = failure_of(error, url)
-            # Raised out here, since a client's own error may quote a secret.
+            # Raised outside the except block, because the chained client error may quote a secret.
             if failure.is_absent and file is None:
                 raise FileNotFoundError(url)
             if failure.wait:
@@ -190,7 +190,7 @@ def _fault_of(file: StoredFile, timeout: float) -> StorageError | None:
 
 
 class _PendingCall(threading.Thread, Generic[T]):
-    """One call on a thread of its own. It is a daemon, so a stalled request holds up no exit."""
+    """One call on its own daemon thread, so that a stalled request cannot block the exit."""
 
     def __init__(self, call: Callable[[], T]) -> None:
         super().__init__(daemon=True)
@@ -213,7 +213,7 @@ class _PendingCall(threading.Thread, Generic[T]):
 
 
 def _pause(seconds: float) -> None:
-    """Sleeps before a retry, unless nobody waits for its result any longer."""
+    """Sleeps before a retry. Raises CancelledError if the thread's call is cancelled."""
     thread = threading.current_thread()
     is_cancelled = thread.is_cancelled if isinstance(thread, _PendingCall) else threading.Event()
     if is_cancelled.wait(seconds):

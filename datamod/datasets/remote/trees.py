@@ -1,4 +1,4 @@
-"""A read-only view of folders on a disk or at a URL, in which `lakes` looks for a table's log."""
+"""A read-only view of local or remote folders, in which `lakes` looks for a data lake's log."""
 
 import os
 from collections.abc import Iterable

@@ -39,5 +39,6 @@ class _Links(HTMLParser):
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         link = dict(attrs).get("href")
-        if tag == "a" and link and "?" not in link:  # those sort the page, or act on a file
+        # Links with a query sort the page, or act on a file.
+        if tag == "a" and link and "?" not in link:
             self.links.append(link)

@@ -20,8 +20,8 @@ from datamod.errors import ConfigError, abbreviate
 _WHITE = 255
 _TORCHS_IGNORE = -100
 _TWO_TONES = ["background", "foreground"]
-_MANY_LEVELS = 16
-_THIN = 0.2  # less than this share of an edge's pixels have only their own value around them
+_MANY_LEVELS = 16  # more grey levels than this suggest blended edges
+_THIN = 0.2  # a value is an edge if under this share of its pixels have only it around them
 
 
 class MaskCoding(NamedTuple):
@@ -29,16 +29,16 @@ class MaskCoding(NamedTuple):
 
     names: list[Cell]
     values: list[Any]  # what the files store for each class; None for one that they lack
-    ignored: list[int]  # what they store for pixels without one
-    ignore: int  # what such pixels are in the samples
-    by_colour: bool = False  # a palette's colours count, and not its numbers
-    is_soft: bool = False  # black and white with greys between, which go to the nearer
+    ignored: list[int]  # the stored values of pixels that have no class
+    ignore: int  # the ignore index that such pixels get in the samples
+    by_colour: bool = False  # a palette image is read by its colours, not its indices
+    is_soft: bool = False  # two classes with soft edges; a grey goes to the nearer class
 
     def stored(self) -> State:
         return {key: v for key, v in self._asdict().items() if key != "is_soft" or v}
 
     def renumbered(self, classes: list[Cell]) -> "MaskCoding":
-        """The coding of the same files among `classes`, those of all a mixture's parts."""
+        """The coding of the same files, renumbered for the joint `classes` of a mixture."""
         stored = dict(zip(self.names, self.values))
         coding = self._replace(names=classes, values=list(map(stored.get, classes)))
         is_ignore_a_class = len(self.names) <= self.ignore < len(classes)
@@ -48,13 +48,13 @@ class MaskCoding(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype:
-        """The narrowest that holds a sample's mask."""
+        """The narrowest dtype that holds a sample's mask."""
         return np.result_type(*map(np.min_scalar_type, (len(self.names) - 1, self.ignore)))
 
     def read(self, path: Media) -> np.ndarray:
         """A mask's file as class numbers, [H, W]. An unknown value is refused."""
         meanings = {value: number for number, value in enumerate(self.values) if value is not None}
-        meanings |= dict.fromkeys(self.ignored, self.ignore)  # it may be a class's, as 0 often is
+        meanings |= dict.fromkeys(self.ignored, self.ignore)  # wins over a class, such as 0
         if self.is_soft:
             meanings = {
                 level: meanings[_WHITE if level > _WHITE // 2 else 0] for level in range(_WHITE + 1)
@@ -142,7 +142,7 @@ def choose_coding(
 def _of_greys(
     names: list[Cell] | None, counts: dict[int, int], sample: Iterable[np.ndarray], notes: list[str]
 ) -> MaskCoding | None:
-    """The coding of masks that are drawn in greys up to white; None if these are not."""
+    """The coding of masks that are drawn in greys up to white; None for other masks."""
     levels = list(counts)
     if len(levels) < 3 or levels[0] < 0 or levels[-1] != _WHITE or levels[-2] < _WHITE // 2:
         return None

@@ -1,4 +1,4 @@
-"""A labelling tool's list of the classes, with the colour or number that masks have for each."""
+"""Reads a labelling tool's label map: the classes, each with its colour or number in the masks."""
 
 import json
 import os
@@ -26,7 +26,7 @@ _LINES = (
     re.compile(rf"(?P<name>[^,]+)[,;\t]\s*{_COLOUR}"),  # road,128,64,128
     re.compile(r"(?P<value>\d+)[,;\t](?P<name>[^,]+)"),  # Roboflow: 1, road
 )
-_PROBED, _IGNORED = 32, 255
+_PROBED, _IGNORED = 32, 255  # the masks that are sampled, and the value of unlabelled pixels
 LabelMap = dict[FieldName, int | list[int]]
 
 
@@ -56,7 +56,7 @@ def classes_in(path: str, masks: Sequence[Media]) -> MaskClasses:
         return label_map
     if max(seen) < len(label_map):
         return list(label_map)
-    # A palette's numbers do without the map. Colours do not, and the stray one will be named.
+    # Palette indices need no map. Colours do, and reading a mask then reports the unknown colour.
     return label_map if any(map(is_colour, values_seen(False))) else None
 
 

@@ -1,4 +1,4 @@
-"""From a mask's file to the numbers that it stores."""
+"""Reads the class numbers or colours in segmentation masks, and counts their pixels."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,11 +12,11 @@ from datamod.datasets.images.decoding import BadImage, load_upright
 from datamod.datasets.rows.base import Media
 from datamod.errors import ConfigError
 
-_COLOUR = 1 << 24  # and red, green and blue in the bytes below it
+_COLOUR = 1 << 24  # the flag bit of a colour, whose red, green and blue are the three low bytes
 
 
 def stored_value(given: int | Sequence[int]) -> int:
-    """One number for a number or a colour. A grey is its level, as files store it either way."""
+    """A class number or an RGB colour as one int. A grey gives its level, as in a grey image."""
     if not isinstance(given, Sequence):
         return int(given)
     red, green, blue = map(int, given)
@@ -70,7 +70,7 @@ def _colours(path: Media, image: Image.Image) -> np.ndarray:
 
 
 def count_levels(masks: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """For each value below 256: how many pixels have it, and how many have only it around them."""
+    """For each value below 256: its pixel count, and how many of those have 8 equal neighbours."""
     pixels, inner = np.zeros((2, 256), np.int64)
     for mask in masks:
         if mask.dtype == np.uint8:
@@ -113,7 +113,7 @@ def total(tallies: Iterable[MaskCounts], key: str) -> dict[int, int]:
 
 def _require_one_numbering(palettes: dict[tuple[int, int], str], key: str) -> None:
     """Refuses palettes that number a colour differently, as PNG optimisers leave them."""
-    if len({value for value, _ in palettes}) == len(palettes):  # a number keeps its colour
+    if len({value for value, _ in palettes}) == len(palettes):  # each index has one colour
         return
     first: dict[int, tuple[int, str]] = {}
     for (value, colour), path in sorted(palettes.items()):

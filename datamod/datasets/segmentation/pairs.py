@@ -15,7 +15,7 @@ from datamod.datasets.tables import Sheet, read_sheet
 from datamod.errors import ConfigError, abbreviate
 from datamod.sources import PackedList
 
-# Of folders and columns, the likeliest first.
+# The usual names of folders and columns, the likeliest first.
 _USUAL = {
     "image": "images image imgs img jpegimages".split(),
     "mask": "masks mask segmentationclass annotations annotation labels label".split(),
@@ -26,7 +26,7 @@ _MASK_ENDINGS = ("_mask", "-mask", ".mask", "_seg", "_segmentation", "_label", "
 def pairs_by_name(root: str, option: SegmentationOptions, context: ReadContext) -> FileListing:
     """The images below `root`, each with the mask of its name.
 
-    It has no masks if the images are only to be predicted, and some lack one.
+    In prediction, the listing has no masks at all if any image lacks one.
     """
     notes: list[str] = []
     places = [""]
@@ -107,7 +107,7 @@ def _no_folder(root: str, key: str, option: SegmentationOptions) -> ConfigError:
 def _by_key(
     root: str, place: str, folder: str, ending: str | None, notes: list[str]
 ) -> dict[str, str]:
-    """The files' paths from `root`, by what an image's path has in common with its mask's."""
+    """The files' paths from `root`, keyed by the part that an image's and its mask's path share."""
     found, left_out = walk(os.path.join(root, folder))
     notes += [note for note in left_out if note not in notes]
     files: dict[str, str] = {}

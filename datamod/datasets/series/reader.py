@@ -34,7 +34,8 @@ class SeriesReader(DatasetReader):
     """Cuts a table of series into windows, numbered by series and then by time.
 
     A sample has `past`, the scaled columns of `window` steps, and `label`, the targets of the next
-    `horizon` steps. The windows at the end of a stretch have no label, and serve only to predict.
+    `horizon` steps. The windows at the end of a series, or before a hole (missing steps), have no
+    label, and serve only to predict.
     """
 
     size: int
@@ -111,7 +112,7 @@ class SeriesReader(DatasetReader):
         first, last = (np.minimum(places + n, len(steps.rows) - 1) for n in (0, horizon - 1))
         self._has_label = steps.behind[last] == steps.behind[places - 1] + horizon
         self.size, self.dropped = len(places), np.flatnonzero(~self._has_label)
-        self._rows = steps.rows[first]  # of the sheet, where each window's columns are read
+        self._rows = steps.rows[first]  # the table row of each window's first target
         times = steps.times[first], steps.times[last]
         self.timeline = Timeline(places, window, horizon, *times, steps.step)
         numbers, firsts = np.unique(steps.series, return_index=True)
@@ -165,7 +166,7 @@ class SeriesReader(DatasetReader):
 
     @staticmethod
     def fit_together(parts: Sequence[tuple["SeriesReader", Indices]]) -> list[Fitted]:
-        """What is fitted to each of a mixture's series, which share one scaling."""
+        """The fitted state of each series dataset in a mixture. All share one scaling."""
         if len({tuple(reader.column_use({}).targets) for reader, _ in parts}) > 1:
             raise ConfigError("The parts forecast other columns.\nGive all the same dataset.label.")
         columns = [reader.training_columns(train) for reader, train in parts]
@@ -184,7 +185,7 @@ class SeriesReader(DatasetReader):
         }
 
     def _paired(self, fitted: Fitted) -> list[tuple[Parsed, features.ColumnFit]]:
-        """Each column with its fit, in the fitted order, which in a mixture is the first part's."""
+        """Each column with its fit, in the fitted order. A mixture uses its first part's order."""
         by_name = {column.name: column for column in self._columns}
         return [(by_name[self._sheet.find("", fit["name"])], fit) for fit in fitted["columns"]]
 

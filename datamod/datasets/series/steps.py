@@ -1,4 +1,4 @@
-"""Putting a table's rows in order of series and time, and finding the holes."""
+"""Sorts a table's rows by series and time, and finds the holes (missing time steps)."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,7 +16,7 @@ from datamod.indices import Indices
 from datamod.system.durations import duration, spelled
 
 _MICROSECOND = timedelta(microseconds=1)
-_LEEWAY = 0.4  # of a step: enough for months, changes of the clock and late readings
+_LEEWAY = 0.4  # the tolerance, in steps: enough for months, daylight saving and late readings
 _ROUNDING = 1 + 1e-6  # since 0.4 - 0.3 is more than 0.1
 _STRAYS = 0.1  # the share of distances that may be shorter than the step
 
@@ -25,12 +25,12 @@ _STRAYS = 0.1  # the share of distances that may be shorter than the step
 class SeriesSteps:
     """The usable rows in order. Distances are in the time column's unit, or in microseconds."""
 
-    rows: Indices  # of the sheet
+    rows: Indices  # each step's row number in the table
     times: np.ndarray
-    behind: Indices  # how many steps come before each one with no hole between
+    behind: Indices  # for each step, how many steps directly precede it without a hole
     spacing: list[float]  # the shortest and the longest distance that is no hole
     mean: float  # of those distances
-    series: Indices  # that each step belongs to
+    series: Indices  # the number of each step's series
     holes: int
 
     @property

@@ -1,4 +1,4 @@
-"""Each row's time: from one column, from a day and a clock, or from the order of the rows."""
+"""Reads each row's time for `dataset=series`: from one column, a date and a time, or row order."""
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +26,7 @@ def time_columns(sheet: Sheet, wish: FieldList) -> list[str]:
 
 
 def filled(sheet: Sheet, key: str, name: str, kind: ColumnKind | None = None) -> pa.Array:
-    """The values of a column that may have no gap."""
+    """A column's values. Refuses a missing value."""
     sheet.require_in_all_parts(name)
     values = sheet.single(key, name, kind)
     if values.null_count:
@@ -55,7 +55,7 @@ def read_times(
         if parse_date(sheet.cell(name, 0).strip().removesuffix(".0"), option.date_format):
             values, sheet.corrected = filled(sheet, _KEY, name, "date"), True
     elif kind_of(values) not in ("numeric", "date"):
-        values = filled(sheet, _KEY, name, "date")  # it names the cell that is no date
+        values = filled(sheet, _KEY, name, "date")  # its error names the cell that is no date
     times = as_numpy(values)
     if times.dtype.kind == "f" and np.isinf(times).any():
         raise ConfigError(
@@ -90,7 +90,7 @@ def _clock(sheet: Sheet, name: str) -> np.ndarray:
 
 
 def require_plain_numbers(times: np.ndarray, option: SeriesOptions) -> None:
-    """Refuses times such as 202412 and 202501, between which only numbers have a hole."""
+    """Refuses integer times that may be dates: 202412 to 202501 is a hole only as numbers."""
     if times.dtype.kind != "i":
         return
     distinct = np.unique(times).astype(str)

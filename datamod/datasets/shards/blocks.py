@@ -1,8 +1,9 @@
 """Cuts the rows of shards into blocks, and decides how many blocks a shuffle may keep open.
 
 A block is a run of consecutive rows of one file, fetched and cached as a whole. The shuffle deals
-the blocks to lanes, which the ranks share out, and each lane mixes the rows of a window of blocks.
-The constants here decide the default order of rows, so changing one changes seeded runs.
+the blocks to lanes (independent sequences, divided among the ranks), and each lane mixes the rows
+of a window of blocks. The constants here decide the default order of rows, so changing one changes
+seeded runs.
 """
 
 import math
@@ -19,14 +20,15 @@ from datamod.sources.ragged import spans
 if TYPE_CHECKING:  # it brings pyarrow, and every pipeline imports this module
     from datamod.datasets.shards.index import ShardIndex
 
-LANES = (48, 24, 16, 12, 8, 4)  # with many divisors, so that most world sizes share them out
+LANES = (48, 24, 16, 12, 8, 4)  # lane counts that most world sizes divide
 LARGE = 10**10  # bytes, unpacked: more than the default cache holds
 _OPEN_SHARE = 0.55  # of the cache; the rest is for what is fetched ahead
 _WIDEST_WINDOW = 16
-_NODE_RANKS = 8  # so many lanes are worth some borrowing
+_NODE_RANKS = 8  # this many lanes are used even if they must borrow blocks
 _MOST_STREAMED = 1536  # blocks that are open in all lanes, where files are compressed
-_BLOCKS_IN_ROOM = 256
+_BLOCKS_IN_ROOM = 256  # blocks that the cache, or half the data, should hold
 _UNITS = (("GB", 10**9), ("MB", 10**6), ("kB", 10**3))
+# Bounds on the default block size in bytes, and on the number of blocks.
 _SMALLEST, _LARGEST, _MOST_BLOCKS = 4 << 10, 2 << 20, 1 << 20
 
 
@@ -35,7 +37,7 @@ class Blocks(NamedTuple):
 
     bounds: Indices  # the first row of each, and then the end of the last
     fetched: Indices  # the bytes that come from the storage
-    stored: Indices  # the bytes in the cache; an estimate where they are decoded
+    stored: Indices  # the bytes in the cache; an estimate for decoded blocks
     groups: Indices | None = None  # for Parquet, the number of the row group in its file
     # The first block of the same compressed file, or the block itself. None if no such file is cut.
     streams: Indices | None = None
@@ -45,7 +47,7 @@ class Blocks(NamedTuple):
         return self.bounds.searchsorted(rows, "right") - 1
 
     def taken(self, sources: Indices, counts: Indices) -> "Blocks":
-        """The blocks of regrouped rows, such as packs: block `sources[i]` makes `counts[i]`."""
+        """The blocks of regrouped rows, such as packs: `counts[i]` rows from `sources[i]`."""
         streams = None if self.streams is None else self.streams[sources]
         bounds = np.r_[0, counts.cumsum()]
         return Blocks(bounds, self.fetched[sources], self.stored[sources], streams=streams)
@@ -58,7 +60,7 @@ class Placement(NamedTuple):
     limit: int | None  # the cache's size in bytes; None if rows are read without the cache
     planned_limit: int  # the limit when the run began, which decides the order
     prefers_blocks: bool  # the data is remote, or exceeds that limit
-    is_large: bool  # it exceeds `LARGE`, so whole blocks are held out; never in a run of 0.1
+    is_large: bool  # the data exceeds `LARGE`, so whole blocks are held out; never in release 0.1
 
     @property
     def exceeds_cache(self) -> bool:
@@ -76,7 +78,7 @@ class Mixing(NamedTuple):
 
 
 def block_size_for(limit: int, total: int) -> int:
-    """The default block size in bytes, so that the cache and half the data hold a few hundred."""
+    """The default block size in bytes. A few hundred fit in the cache, and in half the data."""
     fitting = min(max(min(limit, total // 2) // _BLOCKS_IN_ROOM, _SMALLEST), _LARGEST)
     return max(1 << fitting.bit_length() - 1, total // _MOST_BLOCKS)
 
@@ -149,20 +151,20 @@ def mixing_for(
     """
     total, typical = int(stored.sum()), _typical(stored)
     fitting = [n for n in LANES if total <= limit or n * typical <= _OPEN_SHARE * limit]
-    if streams is not None:  # lanes have whole files, and borrow little if they get about as many
+    if streams is not None:  # lanes get whole files, so prefer a count that shares them evenly
         files = int(np.count_nonzero(np.diff(streams))) + 1
         most = max(files // 2, min(files, _NODE_RANKS))
         fitting = [n for n in (*fitting, 2, 1) if files % n == 0 or n <= most]
     lanes = lanes or max(fitting, default=LANES[-1])
     most = _WIDEST_WINDOW if streams is None else max(_MOST_STREAMED // lanes, 1)
     widest = _OPEN_SHARE * min(limit, total / 2) // (lanes * typical)
-    if streams is not None:  # a window more waits in the cache, as the streams have passed it
+    if streams is not None:  # a second window is cached, because the streams have read past it
         widest /= 2
     return Mixing(lanes, window or int(min(max(widest, 1), most)))
 
 
 def require_room(stored: Indices, mixing: Mixing, limit: int) -> None:
-    """Refuses a limit with which blocks would be fetched again and again."""
+    """Refuses a cache limit so low that blocks would be evicted and fetched repeatedly."""
     count, typical = mixing.lanes * mixing.window, _typical(stored)
     needed = min(max(count * typical / _OPEN_SHARE, 2 * stored.max()), stored.sum())
     if int(needed) > limit:

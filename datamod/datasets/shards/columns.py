@@ -24,7 +24,7 @@ from datamod.errors import ConfigError
 from datamod.indices import RowSet
 from datamod.randomness.permutations import random_bits
 
-RowHashes = Callable[[int, int], np.ndarray]  # of the rows from one number to another
+RowHashes = Callable[[int, int], np.ndarray]  # gives the hashes of the rows from start to stop
 _TEXT = pa.large_string()
 _TYPES: dict[CellKind, pa.DataType] = {
     "integer": pa.int64(),
@@ -66,7 +66,8 @@ def from_cells(cells: CellColumn, kind: CellKind) -> pa.Array | pa.ChunkedArray:
     if not any(map(_has_records, cells)):
         with suppress(pa.ArrowException, OverflowError):
             return pa.array([c.tolist() if isinstance(c, np.ndarray) else c for c in cells])
-    # One type for all records would reorder their keys, and change their numbers.
+    # Keep records as JSON, because one Arrow type would reorder their keys and change their
+    # numbers.
     return pa.array([None if cell is None else json.dumps(cell) for cell in cells], _TEXT)
 
 
@@ -113,8 +114,8 @@ def split_by_place(
 ) -> Mapping[str, RowSet]:
     """The splits by a hash of each row's file name, and of its number there unless `by` is set.
 
-    The folder is left out, as its spelling depends on which other files there are. The result is
-    stored with the index.
+    The folder is left out, because its relative path depends on which other files there are. The
+    result is stored with the index.
     """
 
     def build(draft: Draft) -> dict[str, object]:

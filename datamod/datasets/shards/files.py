@@ -21,7 +21,7 @@ from datamod.datasets.tables.io.partitions import partition_cells
 from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError
 
-SHARD = "shard"  # the column of each row's file
+SHARD = "shard"  # the name of the column that holds each row's file name
 _UNREAD_CODECS = (".xz", ".lz4", ".lzma", ".br", ".zip")
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,14}")
 _THREADS = 16
@@ -34,8 +34,9 @@ class ShardFiles(NamedTuple):
     files: list[StoredFile]  # those of train, then val, then test
     names: list[str]  # the paths from the folder that holds them all
     part_names: list[str]  # train, val or test
-    partitions: list[ShardRecord]  # the cells that each one's folders give, as year=2024/ does
-    corrected: bool  # release 0.1 found other files or parts
+    partitions: list[ShardRecord]  # the cells that each file's folders give, such as year=2024/
+    # Release 0.1 found other files or splits, so its checkpoints restart their epoch.
+    corrected: bool
     root: str  # the folder of the first path, before any wildcard
 
     def path_cells(self, shard: int) -> ShardRecord:
@@ -133,7 +134,7 @@ def _files(
 def _without_descriptions(
     files: list[StoredFile], storage: Storage, notes: list[str]
 ) -> list[StoredFile]:
-    """A folder's files, but for the .json files that describe the others."""
+    """A folder's files, without the .json files that are only metadata."""
     jsons = list(filter(_is_json, files))
     if any(format_of(file.url) != "jsonl" for file in files):
         return [file for file in files if not _is_json(file)]
@@ -162,7 +163,7 @@ def _root(path: Location, end: str) -> str:
 
 
 def _partitions(path: Location, files: list[StoredFile]) -> list[ShardRecord]:
-    """From the folders below the one that `path` names, or below its first wildcard."""
+    """Each file's name=value folders, below the folder that `path` names or its first wildcard."""
     root = _root(path, "/")
     places = [split_query(file.url)[0] for file in files]
     below = [decoded(at, at[len(root) :]) if at.startswith(root) else "" for at in places]

@@ -19,7 +19,8 @@ class Traffic(NamedTuple):
 def each_block_once(blocks: Blocks, rows: Indices) -> Traffic:
     """The traffic if each block that holds one of the rows is fetched just once."""
     needed = np.flatnonzero(np.bincount(blocks.of(rows)))
-    if (streams := blocks.streams) is not None:  # a compressed file is read up to the last of them
+    # A compressed file is read up to its last needed block.
+    if (streams := blocks.streams) is not None:
         last = np.full(streams.max() + 1, -1)
         last[streams[needed]] = needed
         needed = np.flatnonzero(np.arange(len(streams)) <= last[streams])
@@ -29,7 +30,7 @@ def each_block_once(blocks: Blocks, rows: Indices) -> Traffic:
 def simulated(blocks: Blocks, first_rows: Indices, draws: int, limit: int) -> Traffic:
     """The traffic of `draws` rows through an LRU cache of `limit` bytes.
 
-    It is simulated for `first_rows`, and extrapolated from the second half of those.
+    It is simulated for `first_rows`, and extrapolated from their second half.
     """
     order = blocks.of(first_rows[:SIMULATED_DRAWS])
     is_fetched, used = np.zeros(len(order), bool), 0

@@ -24,7 +24,7 @@ ROWS_AT_ONCE = 1 << 16
 
 
 class ShardIndex:
-    """The merged scans of all files, as `IndexWriter` stored them. Rows are numbered throughout.
+    """The merged scans of all files, as `IndexWriter` stored them. Row numbers are global.
 
     `scan_of(shard)` gives the job that scans a file again, if its result has gone from `folder`.
     """
@@ -53,7 +53,7 @@ class ShardIndex:
         return ShardLayout.of(self.shards, [schemas[n] if rows else None for n, rows in own])
 
     def lacking(self, columns: Sequence[str]) -> list[str]:
-        """Those of the columns whose cells the index does not keep."""
+        """The `columns` whose cells the index does not keep."""
         whole = {*self.meta["columns"]} - {*self.meta["partial"]}
         return sorted({*columns} - whole - {*self.layout.partitions})
 
@@ -67,7 +67,7 @@ class ShardIndex:
         return self._contents.item(shard).decode()
 
     def remember(self, kind: str, settings: Mapping[str, object], build: Build) -> Entry:
-        """What `build` makes of all rows. It is made once for all machines that share the index."""
+        """The cached result of `build`, which runs once for all machines that share the index."""
         return self.folder.entry(kind, key_of(self._key, settings), build)
 
     @cached_property
@@ -84,7 +84,7 @@ class ShardIndex:
         )
 
     def require_one_meaning(self, columns: Sequence[str]) -> None:
-        """Refuses a column whose numbers stand for other classes in other files."""
+        """Refuses a column whose class numbers mean different classes in different files."""
         for name in columns:
             if url := self.meta["renumbered"].get(name):
                 raise ConfigError(
@@ -163,5 +163,5 @@ def _read(mapped: Any, start: int, stop: int) -> np.ndarray:
         return np.fromfile(
             mapped.filename, mapped.dtype, stop - start, offset=start * mapped.itemsize
         )
-    except (AttributeError, FileNotFoundError):  # it is empty, or the cache has been cleared
+    except (AttributeError, FileNotFoundError):  # an empty array, or a cleared cache
         return np.array(mapped[start:stop])

@@ -1,4 +1,4 @@
-"""Merges the scans of the single shards into the arrays and metadata of a `ShardIndex`."""
+"""Builds the arrays and metadata of a `ShardIndex`, by merging the scan of each shard."""
 
 import hashlib
 import json
@@ -31,11 +31,12 @@ class IndexWriter:
         self._ends: Counter[int] = Counter()  # the bytes of each column so far
         self._sizes: list[int] = []
         self._contents: list[str] = []
-        self._schemas: dict[str, int] = {}  # the distinct ones as JSON, numbered
+        self._schemas: dict[str, int] = {}  # each distinct schema as JSON, and its number
         self._schema_numbers: list[int] = []
         self._group_sizes: list[np.ndarray] = []
         self._classes: dict[str, list[str]] = {}
-        self._renumbered: dict[str, str] = {}  # each such column's first file
+        # Columns with conflicting class numbers, and the first file in conflict.
+        self._renumbered: dict[str, str] = {}
         self._faults: dict[str, str] = {}
         self._digest = hashlib.sha256()
         self._identity = hashlib.sha256()
@@ -44,7 +45,7 @@ class IndexWriter:
         arrays, meta, columns = scan.arrays, scan.meta, columns_in(scan)
         rows, schema = meta["rows"], meta["schema"]
         check_width(len(schema), Path(file.url))
-        if "group_sizes" in arrays:  # they must wait until all columns are known
+        if "group_sizes" in arrays:  # Parquet; the sizes are written once all columns are known
             self._group_sizes.append(arrays["group_sizes"])
             for name in ("footers", "group_counts", "group_rows"):
                 self._draft.append(name, arrays[name])
@@ -122,7 +123,7 @@ class IndexWriter:
 
 
 def _renumbered(texts: pa.Array, numbers: list[int], name: str, file: StoredFile) -> pa.Array:
-    """A file's class numbers mapped to the common `numbers`. Gaps and the -1 of no label stay."""
+    """A file's class numbers, mapped to the common `numbers`. Gaps and -1 (no label) are kept."""
     old, new = (["", "-1", *map(str, each)] for each in (range(len(numbers)), numbers))
     places = pc.index_in(texts, pa.array(old, texts.type))
     if places.null_count:

@@ -94,7 +94,7 @@ def by_hash(
 ) -> Parts:
     """Splits the rows by their `hashes(start, stop)`, in these shares of val and test.
 
-    Test and val take opposite ends of the hashes, so either stays when the other is changed.
+    Test and val take opposite ends of the hashes, so resizing one leaves the other as it is.
     """
     low, high, key = shares["test"], 1 - shares["val"], derive(seed, "split", "hash")
 

@@ -1,4 +1,4 @@
-"""The shards' columns and their kinds, from all rows of all files."""
+"""The schema of a sharded dataset: its columns and their kinds, merged over all files."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Self, cast
@@ -14,7 +14,7 @@ class ShardLayout(NamedTuple):
     """The columns of the dataset, and the kind of cell that each holds."""
 
     kinds: dict[str, CellKind]  # of the columns that any training file has
-    partitions: list[str]  # those among them that a file's path gives: its folders', and `SHARD`
+    partitions: list[str]  # the columns that a file's path gives: name=value folders, and `SHARD`
     schemas: list[Schema | None]  # each file's own columns; None if it has no rows
 
     @classmethod
@@ -69,7 +69,7 @@ class ShardNames(Names):
 def joined(schemas: Iterable[Schema]) -> Schema:
     """The union of some schemas, with the columns in the order in which they first appear."""
     found: dict[str, set[str]] = {}
-    for schema in {id(each): each for each in schemas}.values():  # most files share theirs
+    for schema in {id(each): each for each in schemas}.values():  # most files share a schema
         for name, kinds in schema.items():
             found.setdefault(name, set()).update(kinds)
     return {name: sorted(kinds) for name, kinds in found.items()}
@@ -78,7 +78,7 @@ def joined(schemas: Iterable[Schema]) -> Schema:
 def _common_kind(found: Sequence[str]) -> CellKind:
     """The kind that can hold values of all these kinds; mixed if there is none."""
     kinds = set(found)
-    if "list" in kinds:  # an empty one fits any other
+    if "list" in kinds:  # an empty list fits any kind of list
         kinds.remove("list")
         kinds |= set() if kinds & {"floats", "array", "other"} else {"integers"}
     if len(kinds) == 1:

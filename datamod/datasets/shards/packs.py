@@ -1,7 +1,8 @@
 """`dataset.pack` on shards: joins tokenised rows into packs of a fixed length.
 
-A pack's rows come from one block, so packs can be shuffled and fetched by blocks too. A pack is a
-list of pieces, each a row with the start and length of its tokens that the pack takes.
+A pack's rows come from one block (a run of rows of one file), so packs can be shuffled and fetched
+by blocks too. A pack is a list of pieces, each a row with the start and length of its tokens that
+the pack takes.
 """
 
 import hashlib
@@ -81,7 +82,7 @@ class Packer:
         """The row, start and length of each piece of one of a file's packs."""
 
         def make() -> Indices:
-            """A flat array: the bounds of each pack's numbers in it, and then those numbers."""
+            """A flat array: an offset for each pack, and then the three numbers of each piece."""
             result = self.index.folder.read(f"files/{key}") or self._result(shard)
             ends = np.r_[0, result.arrays["members"].cumsum(dtype=np.int64)]
             return np.r_[len(ends) + 3 * ends, result.arrays["pieces"].ravel()]
@@ -109,7 +110,7 @@ class Packer:
         )
 
     def _result(self, shard: int) -> Entry:
-        """A file's packs. If they have been lost, its outlines may have been too."""
+        """A file's packs. If they are not stored, they are made again, and so is any lost scan."""
         folder, job = self.index.folder, self._job(shard)
         if result := folder.read(f"files/{job.key}"):
             return result
@@ -139,7 +140,7 @@ class Packer:
                 pieces, members, blocks = _of_part(result, part)
                 draft.append("blocks", blocks + np.array([self._first_blocks[shard], 0, 0]))
                 pieces[:, 0] += self.index.starts[shard]
-                # Saved state holds this digest, which goes block by block.
+                # Checkpoints hold this digest, so it must be computed block by block.
                 ends = blocks[:-1, 2].cumsum()
                 for some, sizes in zip(
                     np.split(pieces, members.cumsum()[ends - 1]), np.split(members, ends)

@@ -13,11 +13,11 @@ from datamod.datasets.tables.io.origins import only_part_column
 from datamod.epoch.splits import PARTS
 from datamod.indices import RowSet
 
-_MOST_WORDS = 1000  # a column with more is about something else
+_MOST_WORDS = 1000  # a column with more distinct values does not name splits
 
 
 def part_column(index: ShardIndex, taken: Collection[str | None]) -> str | None:
-    """The column that says which part each row is in, unless it is `taken` for another use."""
+    """The column that gives each row's split, or None if it is absent or `taken` for other use."""
     texts = [name for name, kind in index.layout.kinds.items() if kind == "text"]
     found = [name for name in filter(is_part_column, texts) if _names_parts(index, name)]
     return only_part_column(found, taken)

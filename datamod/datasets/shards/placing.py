@@ -12,7 +12,8 @@ from datamod.datasets.shards.index import ShardIndex
 from datamod.errors import ConfigError
 
 _POOL_BYTES = 256  # for each token of a pack, so that a block of text makes about 64 packs
-_SMALL_FILE = 16 << 20  # unpacked; on a disk, in data that fits the cache, it stays one block
+# A compressed local file up to this unpacked size stays one block, if the data fits the cache.
+_SMALL_FILE = 16 << 20
 
 
 def place(
@@ -27,11 +28,11 @@ def place(
 
     A checkpoint keeps those choices and gives them back as `saved`, so that a run resumed with
     another cache limit keeps its order. `is_parsed` says that the cache holds parsed values, and
-    `is_table` that those are a few bytes for each column.
+    `is_table` that these values take a few bytes for each column.
     """
     shards, limit = index.shards, as_bytes(option.cache_limit)
     total = sum(file.size or 0 for file in shards.files)
-    # None marks what release 0.1 did otherwise. Its runs go on so, also with other data.
+    # None marks a choice that release 0.1 made differently. Resumed runs keep it, even on new data.
     order: State = {key: None for key, value in (saved or {}).items() if value is None}
     order |= saved if saved and saved["bytes"] == total else {"bytes": total, "limit": limit}
     row_bytes = 8 + sum(28 if index.layout.kinds[name] == "date" else 4 for name in columns)
@@ -50,7 +51,7 @@ def place(
         cut = blocks.cut_streams(index, order["block_size"], math.inf if whole is None else whole)
         if cut.streams is not None:
             order["whole_up_to"] = whole
-    if is_table and cut.streams is None:  # a stream's blocks also wait in the cache as they are
+    if is_table and cut.streams is None:  # a compressed file's blocks are cached unparsed too
         cut = cut._replace(stored=np.diff(cut.bounds) * row_bytes)
     is_decoded = is_parsed or shards.format == "parquet"
     is_cached = is_decoded or shards.is_remote or any(shards.are_compressed)

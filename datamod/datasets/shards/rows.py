@@ -1,4 +1,7 @@
-"""`ShardRows`: the `Rows` of `dataset=shards`, on which `presets/shards.py` opens the fields."""
+"""The row source of `dataset=shards`, from which the fields read their columns.
+
+`presets/shards.py` opens the fields on it. A block is a run of consecutive rows of one file.
+"""
 
 import hashlib
 import json
@@ -73,18 +76,18 @@ from datamod.indices import Indices, RowSet, spread
 if TYPE_CHECKING:
     from datamod.config.schema.files.shards import ShardsOptions
 
-_MOST_PROBES = 128
-_PROBED_BYTES = 32 << 20  # of blocks, where a row cannot be read without its block
+_MOST_PROBES = 128  # rows that a field may sample to inspect its files
+_PROBED_BYTES = 32 << 20  # the bytes of blocks that may be fetched for those sampled rows
 _PASSED_BYTES = 2 << 20  # of tar and JSON Lines, parsed at once in a pass
-_SHORT_CELL = 256  # bytes, on average; a pass takes longer ones from the files, not from the index
+_SHORT_CELL = 256  # mean bytes; longer cells are read from the files, not from the index
 
 
 class ShardRows(Rows):
-    """Rows in tar, Parquet or JSON Lines files. Making them lists and indexes the files.
+    """Rows in tar, Parquet or JSON Lines files. The constructor lists and indexes the files.
 
     `wanted` tells the columns that the index should keep, and `saved` is a checkpoint's state.
-    `try_on` opens any fields of tokens on the first rows, to learn what the scans should parse.
-    Call `settle` once the fields are open. The methods without a docstring are described in `Rows`.
+    `try_on` opens any token fields on the first rows, to learn what the scans should parse. Call
+    `settle` once the fields are open. The methods without a docstring are described in `Rows`.
     """
 
     names: ShardNames
@@ -102,7 +105,8 @@ class ShardRows(Rows):
         self.notes: list[str] = []
         self._storage = Storage(option.timeout, option.retries)
         shards = find_shards(option, self._storage, self.notes)
-        self._made: dict[str, Any] = {}  # for the first rows, and kept until the fields are open
+        # What `once` made in the trial on the first rows, for reuse.
+        self._made: dict[str, Any] = {}
         self._indexer = Indexer(option, shards, self._storage, wanted, self.notes)
         self.index = index = self._indexer.index(lambda: try_on and self._foreseen(try_on))
         self.names = ShardNames(index.layout.kinds, shards.format)
@@ -116,7 +120,7 @@ class ShardRows(Rows):
         self.part_column = None if context.predicts else self._obey_part_column(context)
         self._kept: list[str] = []  # the columns whose cells are read one at a time
         self._parsers: list[tuple[Encoder, State]] = []
-        self._sole: tuple[Encoder, State] | None = None  # the field that is all of a cached block
+        self._sole: tuple[Encoder, State] | None = None  # set if cached blocks hold one field alone
         self._reader = RowReader()
 
     def once(self, key: str, make: Callable[[], Made]) -> Made:
@@ -126,7 +130,7 @@ class ShardRows(Rows):
         return self.index.layout.kinds[self.names.stored(name)]
 
     def require_readable(self, columns: list[str]) -> None:
-        """Refuses a row that the index could not read, or could not read these columns of."""
+        """Raises if the scan met an unreadable row, or an unreadable cell in these columns."""
         members = ["", *columns, *("json" for name in columns if name.startswith("json."))]
         faults = list(filter(None, map(self.index.meta["faults"].get, members)))
         if faults and not self._skips:
@@ -211,7 +215,7 @@ class ShardRows(Rows):
                 f"The column {name} holds the paths of files, and the shards lie at a URL.\n"
                 "Set the field's root to the folder that has those files."
             )
-        # Until `dataset` knows all the fields, it serves those that look at a few files.
+        # A provisional store, for fields that sample a few files before `dataset` is called.
         self._reader.cell_store = self._store_of(self._kept, [], None)
         read = partial(self._reader.media, root and os.fspath(root))
         return ShardColumn(self.size, read, column)  # type: ignore[return-value]
@@ -281,7 +285,7 @@ class ShardRows(Rows):
         return without_spaces(self, cells).to_numpy(zero_copy_only=False)
 
     def stretches(self, key: str, name: str) -> Callable[[int, int], np.ndarray]:
-        """Gives the column's values from one row to another, as fields read them."""
+        """A function from (start, stop) to the column's values, typed as fields read them."""
         index, name = self._having(key, name)
         cells = partial(indexed_values, index, name)
         if name in index.meta["classes"]:
@@ -343,7 +347,7 @@ class ShardRows(Rows):
         return name
 
     def _of_one_kind(self, columns: list[str]) -> list[str]:
-        """The columns' names in the index. Refuses one that no single Arrow type would hold."""
+        """The columns' names in the index. Refuses a column that no one Arrow type would hold."""
         stored = list(map(self.names.stored, columns))
         if mixed := [name for name in stored if self.kind(name) == "mixed"]:
             raise self.index.mixed_fault(mixed[0])
@@ -370,13 +374,13 @@ class ShardRows(Rows):
             yield Block(start, stop, parser.parse(self._sheet(parser.columns, values, start)))
 
     def _foreseen(self, try_on: Callable[["ShardRows"], None]) -> Outliner | None:
-        """What the field of tokens will ask of each file, as far as the first rows can tell."""
+        """The `Outliner` of the token field, as guessed from the first rows; or None."""
         try:
             if index := first_index(self._indexer.shards, self._storage):
                 try_on(_FirstRows(index, self._indexer, self._made))
         except Foreseen as foreseen:
             return foreseen.outliner
-        except ConfigError:  # all rows will show whether it is one
+        except ConfigError:  # a real fault is raised again when the fields are opened on all rows
             pass
         return None
 
@@ -386,7 +390,7 @@ class ShardRows(Rows):
         return Outliner(parser, stored, self.index, self._indexer.spare(parser))
 
     def _keep_spare_ids(self, parser: Parser, outliner: Outliner) -> None:
-        """Caches the blocks that counting has tokenised, so that the first epoch need not."""
+        """Caches the ids from counting tokens, so that the first epoch need not tokenise again."""
         if not (spare := outliner.spare) or not spare.is_dir():
             return
         if self._sole is not None and self._sole[0] is parser:
@@ -425,7 +429,7 @@ class ShardRows(Rows):
         shards, order = self.index.shards, self._order or {}
         if is_probing := placement is None:
             placement, order = place(self.index, kept, False, False, self._option, order)
-        key = ["key"] if shards.format == "tar" and kept else []  # it names a bad sample
+        key = ["key"] if shards.format == "tar" and kept else []  # to name a bad sample in errors
         parsed = (name for parser, _ in parsers for name in parser.columns)
         store = self._store([*kept, *key, *parsed], placement.blocks)
         if placement.limit is None or (is_probing and shards.are_plain):

@@ -20,15 +20,16 @@ from datamod.sources.containers import own_copy
 from datamod.sources.views import FarRows
 
 _NUMBERS = {"integer": int, "float": float}
-# The unused cells of each thread's last row. Kept in the dataset, they would restart the workers.
+# The unused cells of each thread's last row. They are not kept in the dataset, because a changed
+# dataset restarts the workers.
 _last = threading.local()
 
 
 class RowReader:
     """Serves a row's cells to the fields one by one, and reads the row's record only once."""
 
-    store: ShardStore  # of the parsed values
-    cell_store: ShardStore  # the same one, unless the cells are read where they lie
+    store: ShardStore  # serves the parsed values
+    cell_store: ShardStore  # serves unparsed cells; `store`, unless they are read in place
 
     def value(self, row: int, name: str) -> Sample:
         """One parsed value of a row."""
@@ -48,7 +49,7 @@ class RowReader:
             raise self.cell_store.bad_row(row, f"its {name} {found}".rstrip(".")) from None
 
     def media(self, root: str | None, row: int, name: str) -> Media:
-        """The file in a cell: its bytes, or its path from `root` or from the shard's folder."""
+        """A cell's media file: its bytes, or its path from `root` or the shard's folder."""
         cell, index = self._cell(row, name), self.cell_store.index
         if isinstance(cell, bytes):
             key = _last.record.get("key")
@@ -74,7 +75,7 @@ def _read(store: ShardStore, row: int) -> ShardRecord:
 
 
 class ShardColumn(Lazy):
-    """A lazy column whose item is `read(row, name)`. `tokens` is its field, if that has tokens."""
+    """A lazy column whose item is `read(row, name)`. A token field passes itself as `tokens`."""
 
     def __init__(
         self,
@@ -112,7 +113,7 @@ class ShardSamples(Samples, FarRows):
         column = self.columns[name]
         if isinstance(column, Lazy):
             return super().value(name, row)
-        # A map of our own cache is never written over, so no row need look at its file.
+        # A memory map of our own cache is never overwritten, so skip the check for a changed file.
         return own_copy((np.asarray(column) if isinstance(column, np.ndarray) else column)[row])
 
     def prefetcher(self, share: float) -> BlockPrefetcher | None:

@@ -1,4 +1,4 @@
-"""Images are near copies if the edges of their grey thumbnails agree, either way round.
+"""Finds near-duplicate images, mirrored or not, by the edges (gradients) of grey thumbnails.
 
 Sums of products of edges stay below 2**24, so float32 gives them exactly on any machine.
 """
@@ -14,10 +14,10 @@ from datamod.randomness.permutations import random_bits
 
 SIDE = 16
 _EDGES = 2 * SIDE * (SIDE - 1)
-_DISTANCES = 0.015, 0.1  # 1 - correlation: a pair is always near below one, never above the other
+_DISTANCES = 0.015, 0.1  # 1 - correlation: always near below the first, never above the second
 _SAMPLED, _RANK, _CLOSER = 512, 8, 6  # see _reach
-_MOST_BITS = 50  # of a signature's 256. At a distance of 0.1, 37 differ on average.
-_FAINT, _FEWEST_EDGES = 4, 24  # an edge of one grey level, and how many must be above that
+_MOST_BITS = 50  # that may differ, of a signature's 256. At a distance of 0.1, about 37 do.
+_FAINT, _FEWEST_EDGES = 4, 24  # one grey level, and how many edges must reach it
 _AT_ONCE = 1 << 11  # images
 
 
@@ -70,10 +70,10 @@ def _edges(thumbnails: np.ndarray) -> np.ndarray:
     """int8 [N, _EDGES]: the steps down, then those across. All are 0 for a nearly flat image."""
     down, across = (np.diff(thumbnails.astype(np.int32), axis=axis) for axis in (1, 2))
     steps = np.stack([each.reshape(len(thumbnails), -1) for each in (down, across)], 1)
-    # Without the mean slope, in which all smooth images agree.
+    # Subtract the mean gradient, in which all smooth images agree.
     slopes = np.rint(steps.sum(2, keepdims=True) / steps.shape[2]).astype(np.int32)
     steps = (steps - slopes).reshape(len(steps), -1)
-    # The strongest fifth are cut down, so that a shared frame or logo does not decide.
+    # The strongest fifth are clipped, so that a shared frame or logo does not decide.
     sizes = np.sort(np.abs(steps), axis=1)
     limit = np.maximum(sizes[:, [_EDGES * 4 // 5]], 3 * _FAINT)
     has_edges = sizes[:, [-_FEWEST_EDGES]] >= _FAINT
@@ -89,7 +89,7 @@ def _mirrored(edges: np.ndarray) -> np.ndarray:
 def _near(edges: np.ndarray) -> Indices:
     """Pairs of near images. Candidates share most bits of a random-projection signature.
 
-    Each image has two signatures, of which the second is its mirror's.
+    Each image has two signatures: its own, and that of its mirror image.
     """
     norms = np.sqrt(np.concatenate([_dot(each, each) for each in _chunks(edges)]))
     reach = _reach(edges, norms)
@@ -115,8 +115,8 @@ def _near(edges: np.ndarray) -> Indices:
 def _reach(edges: np.ndarray, norms: np.ndarray) -> np.ndarray:
     """The distance within which each image has its copies.
 
-    Plain trousers on a black ground all look alike. So a copy must be `_CLOSER` times as close as
-    the image's look-alikes are, for which its `_RANK`th nearest in a sample of the images stands.
+    Plain trousers on a black ground all look alike. So a copy must be `_CLOSER` times closer than
+    the image's look-alikes, measured by its `_RANK`th nearest neighbour among `_SAMPLED` images.
     """
     if len(edges) <= _RANK:
         return np.full(len(edges), _DISTANCES[1])

@@ -1,4 +1,7 @@
-"""The images or texts by which a dataset's rows are compared. They need no split and no fit."""
+"""Picks the image or text field by which rows are compared in the search for near duplicates.
+
+Reading the field needs no split and no fitted state.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -29,7 +32,7 @@ from datamod.sources.ragged import Ragged
 
 _THUMBNAIL = np.dtype((np.uint16, (SIDE, SIDE)))
 _TEXT_NAMES = ("text", "messages", "input_ids", "tokens")
-_BATCH_ROWS = 1024  # that are Python objects at a time
+_BATCH_ROWS = 1024  # rows that are converted to Python objects at a time
 _TITLE = "Looking for near copies"
 
 
@@ -53,7 +56,7 @@ def find_clusters(inputs: Sequence[Input]) -> Clusters:
 def input_of(
     reader: DatasetReader, samples: FieldScanner | None, scanner: Callable[[Any], FieldScanner]
 ) -> Input | None:
-    """The first image, text or chat that is no target. `samples` are there if they are known."""
+    """The first image, text or chat field that is no target. `samples` may not be known yet."""
     if isinstance(reader, CorpusReader):
         return Input("text", False, lambda: word_runs(reader.documents()))
     if not isinstance(reader, ComposedReader):

@@ -1,4 +1,4 @@
-"""Joining near rows into clusters, in time that grows about as their number does."""
+"""Clusters near-duplicate rows by their hash signatures, in roughly linear time."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,8 +8,8 @@ import numpy as np
 from datamod.indices import Indices
 from datamod.randomness.permutations import permutation
 
-COLUMNS = 32  # of a signature
-_NEIGHBOURS = 6
+COLUMNS = 32  # values in a signature
+_NEIGHBOURS = 6  # how many of the next signatures in sorted order each is compared with
 _AT_ONCE = 1 << 12  # pairs
 
 Test = Callable[[np.ndarray, np.ndarray], np.ndarray]  # a bool for each of some pairs
@@ -26,8 +26,8 @@ class Clusters(NamedTuple):
     ) -> "Clusters":
         """The clusters of rows with these content `hashes`. Equal ones are joined at once.
 
-        `link` gets one row for each distinct hash. It returns the positions of those that are
-        telling, and near pairs as positions among these.
+        `link` gets one row for each distinct hash. It returns the positions of the rows that are
+        telling (see `is_telling`), and near pairs as positions among the telling rows.
         """
         _, firsts, places = np.unique(hashes, return_index=True, return_inverse=True)
         telling, links = link(firsts)
@@ -41,7 +41,7 @@ def near_pairs(signatures: np.ndarray, size: int, may_be_near: Test, are_near: T
 
     The signatures are sorted by each of their columns in turn, and each is compared with the next
     few only, however large a cluster is. `may_be_near` takes signatures, and `are_near` their
-    numbers. Signature `n` is one of row `n % size`.
+    numbers. Signature `n` belongs to row `n % size`.
     """
     links, codes = np.empty((2, 0), np.int64), np.arange(size)
     for first in range(COLUMNS if size > 1 else 0):

@@ -1,4 +1,4 @@
-"""Texts are near copies if they share most of their runs of three words, apart from boilerplate."""
+"""Finds near-duplicate texts: those that share most word 3-grams ("runs"), boilerplate aside."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,14 +20,14 @@ from datamod.sources.ragged import Ragged
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-_WORD_RUN, _LETTER_RUN = 3, 16
+_WORD_RUN, _LETTER_RUN = 3, 16  # the n of the n-grams: for words, and for character-level ids
 # Ids that are all below this are bytes, characters or bases. Unrelated rows share their short runs.
 _LETTERS = 512
-_LEAST_SHARE = 0.5  # of the runs that either text has
-_FEWEST_RUNS = 8  # that both have
-_FEWEST_EQUAL = 8  # of a signature's 32 values. At that share, 16 are on average.
+_LEAST_SHARE = 0.5  # the least Jaccard similarity of near copies
+_FEWEST_RUNS = 8  # the fewest runs that near copies share
+_FEWEST_EQUAL = 8  # of 32 MinHash values; at `_LEAST_SHARE`, 16 are equal on average
 _USES = 8, 50  # a run is common if over 5% of the texts have it, within these bounds
-_BAND = 8  # common runs are judged together with those that are up to so many times as common
+_BAND = 8  # common runs are judged in bands of frequency, each this factor wide
 _AT_ONCE = 1 << 12  # texts
 _INSTRUCTING = ("system", "developer")
 
@@ -94,12 +94,12 @@ def cluster_texts(runs: Ragged) -> Clusters:
         telling = np.flatnonzero(np.diff(own.indptr) >= _FEWEST_RUNS)
         return telling, _near(own[telling])
 
-    sums = np.r_[0, np.cumsum(runs.values)]  # they wrap around
+    sums = np.r_[0, np.cumsum(runs.values)]  # overflow is fine: the sums are hashes
     return Clusters.of(np.diff(sums[starts]), link)
 
 
 def _is_boilerplate(texts: "csr_array") -> np.ndarray:
-    """Whether each entry is boilerplate. A row has its runs in the order of its words.
+    """Whether each stored entry of the matrix is boilerplate. A row's runs are in word order.
 
     A prompt's runs are common, and so are those of a text in many versions. But a prompt stands
     beside passages of rarer runs, whereas versions differ by a word here and there.

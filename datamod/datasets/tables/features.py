@@ -1,4 +1,4 @@
-"""Fitting each kind of column to the training rows, and encoding all rows with what was fitted."""
+"""Turns table columns into model inputs, with scaling and categories fitted to training rows."""
 
 import re
 from collections import Counter
@@ -11,9 +11,9 @@ import numpy as np
 from datamod.datasets.column_names import bare_number
 from datamod.errors import ConfigError, conflict
 
-ColumnFit = dict[str, Any]  # of one column; JSON values only
+ColumnFit = dict[str, Any]  # the fitted statistics of one column; JSON values only
 MAX_SCORE = 100.0  # scaled numbers are clipped to this
-_FAR = 4  # deviations; in a unit that is far too large, values lie only mean / deviation away
+_FAR = 4  # standard deviations; values in far too large a unit are only mean / std away
 _DAY = 86_400e6  # in microseconds
 _CYCLES = {"day": _DAY, "week": 7 * _DAY, "year": 365.2425 * _DAY}
 _HUGE = 1e300  # differences of such numbers are still finite
@@ -24,13 +24,13 @@ class Parsed(NamedTuple):
 
     name: str
     kind: str
-    stored: np.ndarray  # the bits of float64 numbers, microseconds, or places in `words` or -1
+    stored: np.ndarray  # float64 bits, microseconds of dates, or indices into `words` (-1: missing)
     is_whole: bool = False
     words: list[str] = []  # noqa: RUF012  (never changed)
 
     @property
     def numbers(self) -> np.ndarray:
-        """The values as float64, with NaN for gaps. Dates are microseconds."""
+        """The values as float64, with NaN for missing cells. Dates are microseconds."""
         if self.kind == "date":
             return np.where(np.isnat(self.stored.view("datetime64[us]")), np.nan, self.stored)
         values = self.stored.view(np.float64)
@@ -42,7 +42,7 @@ class Parsed(NamedTuple):
 
 
 def fit(column: Parsed) -> ColumnFit:
-    """What encodes a column, from its training rows: its categories, scaling or span of dates."""
+    """A column's encoding, fitted to its training rows: categories, scaling or span of dates."""
     fitted: ColumnFit = {"name": column.name, "kind": column.kind}
     if column.kind == "categorical":
         seen = np.unique(column.stored)
@@ -64,7 +64,7 @@ def fit(column: Parsed) -> ColumnFit:
 
 
 def fit_together(parts: Sequence[Sequence[Parsed]], key: str) -> list[ColumnFit]:
-    """One fit for each column, from its values in all parts. `key` lists the columns."""
+    """One fit for each column, over all parts of a mixture. The setting `key` lists the columns."""
     named = [{column.name: column for column in part} for part in parts]
     for number, own in enumerate(named, 1):
         if differing := sorted(own.keys() ^ named[0].keys()):
@@ -89,7 +89,7 @@ def _scaling(values: np.ndarray) -> ColumnFit:
     low, median, high = np.quantile(values, [0.05, 0.5, 0.95], method="nearest").tolist()
     if values.min() == values.max():
         return {"fill": median, "centre": median, "scale": 0.0}
-    if high > low:  # one wild value must not flatten all the others
+    if high > low:  # drop outliers, which would squash all other values
         reach = MAX_SCORE * (high - low)
         values = values[np.abs(values - median) <= reach]
     size = np.abs(values).max()  # keeps the squares in range
@@ -98,12 +98,12 @@ def _scaling(values: np.ndarray) -> ColumnFit:
 
 
 def _category(word: str) -> str:
-    """A category without the .0 that pandas adds to whole numbers in a column with a gap."""
+    """A category without the .0 that pandas adds to whole numbers in a column with NaN."""
     return word[:-2] if word.endswith(".0") and re.fullmatch(r"-?\d+", word[:-2]) else word
 
 
 class Codes:
-    """Maps a column to its categories' codes. 0 is a gap, or one that training has not seen."""
+    """Maps a column to category codes. 0 is a missing value, or a category unseen in training."""
 
     def __init__(self, fitted: ColumnFit) -> None:
         self._known = {word: code for code, word in enumerate(fitted["categories"], 1)}
@@ -117,7 +117,7 @@ class Codes:
 
     @cached_property
     def _bare(self) -> dict[str, int]:
-        """The codes by the bare numbers, so that 7 finds 007, unless training has 07 too."""
+        """The codes without leading zeros, so that 7 finds 007, unless training has 07 too."""
         bare = list(map(bare_number, self._known))
         spellings = Counter(bare)
         return {word: code for code, word in enumerate(bare, 1) if spellings[word] == 1}
@@ -129,11 +129,12 @@ def width(fitted: ColumnFit) -> int:
 
 
 def numbers(column: Parsed, fitted: ColumnFit) -> list[np.ndarray]:
-    """A column's features: its scaled values, or a date's trend and each cycle's two waves."""
+    """A column's features: its scaled values, or a date's trend and each cycle's sin and cos."""
     values = column.numbers
     if column.kind == "date":
         first, last = fitted["first"], fitted["last"]
-        # Later dates stay at the end of the trend, which a network would otherwise run on with.
+        # Dates are clipped to the training span, so that the network does not extrapolate the
+        # trend.
         trend = (2 * values.clip(first, last) - first - last) / max(last - first, 1)
         angles = [2 * np.pi * (values / _CYCLES[cycle] % 1) for cycle in fitted["cycles"]]
         waves = [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
@@ -141,7 +142,7 @@ def numbers(column: Parsed, fitted: ColumnFit) -> list[np.ndarray]:
     values = np.where(np.isnan(values), fitted["fill"], values)
     if column.kind == "boolean":
         return [values]
-    if not fitted["scale"]:  # training has shown nothing about this column
+    if not fitted["scale"]:  # the column was constant in training
         return [np.zeros_like(values)]
     with np.errstate(over="ignore"):
         return [((values - fitted["centre"]) / fitted["scale"]).clip(-MAX_SCORE, MAX_SCORE)]

@@ -1,4 +1,4 @@
-"""Reads a sheet's label columns as classes, quantities or sets of tags, for the label field."""
+"""Reads a table's label columns as classes, regression targets or tags, for the label field."""
 
 from dataclasses import replace
 from itertools import product
@@ -20,7 +20,7 @@ _MARKS = {"|": "pipe", ";": "semicolon", ",": "comma"}
 
 
 def state_of(labels: Labels) -> State:
-    """What makes `labels_in` read other rows alike."""
+    """The state with which `labels_in` encodes other rows in the same way."""
     return {"classes": labels.classes, "several": labels.several and labels.several._asdict()}
 
 
@@ -53,7 +53,7 @@ def labels_in(
     if several or (not known and (keys.separator or sheet.holds_lists(name))):
         separator = keys.separator or (several.separator if several else None)
         return from_tags(sheet, name, separator, several, is_whole)
-    if keys.as_written and pa.types.is_floating(sheet.raw(name).type):  # infinite ones too
+    if keys.as_written and pa.types.is_floating(sheet.raw(name).type):  # keeps infinite values
         numbers = sheet.raw(name).to_numpy(zero_copy_only=False)
         return Labels.of(numbers, count, classes, None, sheet.origins().parts())
     if keys.as_written and sheet.raw(name).type == TEXT:
@@ -69,7 +69,7 @@ def labels_in(
 
 
 def _were_numbers(known: list[Cell] | None, names: list[Cell]) -> bool:
-    """Whether a checkpoint knows the classes by their numbers, as its files did not name them."""
+    """Whether a checkpoint knows the classes by their numbers, because its files had no names."""
     is_numbered = known is not None and all(type(each) is int for each in known)
     return is_numbered and set(map(str, known or ())).isdisjoint(map(str, names))
 
@@ -77,7 +77,7 @@ def _were_numbers(known: list[Cell] | None, names: list[Cell]) -> bool:
 def _from_class_numbers(
     sheet: Sheet, name: str, count: int | None, known: list[Cell] | None
 ) -> Labels:
-    """Labels from numbered, named classes. A checkpoint's are matched by name; -1 is no label."""
+    """Labels from class numbers with names. `known` classes are matched by name; -1 is no label."""
     names, codes = sheet.class_names[name], np.array(sheet.raw(name).fill_null(-1), np.int64)
     if known is None and count not in (None, len(names)):
         raise ConfigError(
@@ -95,7 +95,7 @@ def _from_class_numbers(
 
 
 def _from_vectors(sheet: Sheet, name: str, count: int | None, known: list[Cell] | None) -> Labels:
-    """Lists of one length: one-hot rows are class numbers, and others are quantities."""
+    """Labels from fixed-size lists: class numbers if they are one-hot, else regression targets."""
     lists = sheet.raw(name)
     absent, numbers = mask(lists.is_null()), lists.flatten().to_numpy(zero_copy_only=False)
     if numbers.dtype.kind not in "biuf":

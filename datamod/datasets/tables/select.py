@@ -33,7 +33,7 @@ Kinds = dict[str, ColumnKind | None]  # of each column; None if it is to be infe
 MAX_CATEGORIES = 1_000_000
 ID_NAME = re.compile(r"(?i:\bid|_id)$|[a-z]I[dD]$")
 _MAX_FAULTS = 10
-_FEW_ROWS = 10  # in so few, any column may differ in each row
+_FEW_ROWS = 10  # in so few rows, any column may be all distinct by chance
 _MEASURE = re.compile(r"[$€£]\s?[\d.,]+\w?|[\d.,]+ [^\d\s]{1,4}")
 
 
@@ -41,14 +41,14 @@ _MEASURE = re.compile(r"[$€£]\s?[\d.,]+\w?|[\d.,]+ [^\d\s]{1,4}")
 class FeatureParser:
     """The `Parser` of feature columns.
 
-    Its result has one int64 array, `cells`, with a row for each column. That holds the bits of
+    Its result has one int64 array, `cells`, with a row for each column. A row holds the bits of
     float64 numbers, the codes of categories, or the microseconds of dates.
     """
 
     kinds: Kinds
-    styles: State  # how the columns are written, where the sheet is not to find out
-    way_out: str | None = None  # for columns that cannot be features, if not dataset.drop
-    keeps_text: bool = False  # text of no declared kind is categories, whatever it spells
+    styles: State  # known number and date formats, which are then not inferred
+    way_out: str | None = None  # advice for unusable columns, in place of dataset.drop
+    keeps_text: bool = False  # undeclared text is categorical, even if it looks like numbers
 
     @property
     def columns(self) -> list[str]:
@@ -178,6 +178,7 @@ def _remarks(column: dict[str, Any], values: pa.Array, is_new: bool, is_alone: b
             return [f"The column {name} has both {twins[0]!r} and {twins[1]!r}, which stay apart."]
     if column["kind"] == "numeric":
         low, high = (end.as_py() for end in pc.min_max(values).values())
+        # Excel's day numbers, or YYYYMMDD.
         is_serial = 20_000 < low <= high < 80_000 or 19_000_000 < low <= high < 22_000_000
         if is_serial and re.search(r"(?i)date|datum", name):
             return [f"The column {name} may hold dates, as in {low}, but is used as numbers."]

@@ -1,4 +1,4 @@
-"""Several values for each row: from a list of columns, or from one column of tags."""
+"""Reads multi-label and multi-target labels, from several columns or from one column of tags."""
 
 import numpy as np
 import pyarrow as pa
@@ -19,14 +19,14 @@ MAX_TAGS = 100_000
 def from_columns(
     sheet: Sheet, names: list[str], count: int | None, known: MultiLabelInfo | None
 ) -> Labels:
-    """Labels from several columns: multi-label if all are 0 or 1, and else quantities.
+    """Labels from several columns: multi-label if all are 0 or 1, or else regression targets.
 
-    A row with a gap has no label.
+    A row with a missing value has no label.
     """
     values = np.stack([_numbers(sheet, name) for name in names], 1)
     absent = np.isnan(values).any(1)
     for part, rows in (sheet.origins().parts() or {}).items():
-        absent[rows] |= part != "train" and (values[rows] == -1).all()  # hidden labels
+        absent[rows] |= part != "train" and (values[rows] == -1).all()  # all -1: labels withheld
     values[absent] = 0
     is_flag = np.isin(values, (0, 1))
     several = known or MultiLabelInfo(names, multilabel=count != 0 and bool(is_flag.all()))
@@ -44,8 +44,8 @@ def from_tags(
 ) -> Labels:
     """Multi-hot labels from a column of lists or of separated tags.
 
-    An empty cell or list is a row without tags. A row has no label at all if its cell is a word for
-    a gap, or if all cells of its split are empty.
+    An empty cell or list is a row without tags. A row has no label at all if its cell is a
+    missing-value marker such as NA, or if all cells of its split are empty.
     """
     tags, rows, absent = tags_in(sheet, name, separator)
     if is_whole and not sheet.holds_lists(name):

@@ -1,1 +1,1 @@
-"""Bringing blocks into the cache, and reading rows from there."""
+"""Fetches blocks (runs of consecutive rows) of shards into the cache, and reads rows from it."""

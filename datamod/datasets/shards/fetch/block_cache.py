@@ -1,8 +1,8 @@
-"""A folder of blocks that all processes of a machine share, and that stays within a limit.
+"""The size-limited disk cache for blocks of shard rows, shared by all processes of a machine.
 
-The folder itself is the record. A block appears by a rename, locks are the kernel's, and the count
-of used bytes is raised before a write, so a killed process leaves nothing to repair: at worst the
-count is too high until the folder is next looked through.
+There is no separate index. A block appears by an atomic rename of its draft, the kernel holds the
+locks, and the count of used bytes is raised before a write. So a killed process leaves nothing to
+repair: at worst the count is too high until the folder is next scanned.
 """
 
 import os
@@ -24,9 +24,9 @@ from datamod.errors import StorageError
 
 _STRIPES = 512  # lock files, which the blocks share by a hash
 _POLL = 0.002  # seconds
-_FREED_SHARE = 1 / 16  # of the limit, so that the folder is seldom looked through
-_LATEST = 2**30  # seconds, and before any file's own time
-_STALE = 3600  # seconds after which a reader's claims are taken for those of a killed one
+_FREED_SHARE = 1 / 16  # of the limit, evicted beyond the need so that the folder is seldom scanned
+_LATEST = 2**30  # seconds; released blocks get an mtime below this, so they sort before all others
+_STALE = 3600  # seconds after which a reader's claims are ignored, as if it had been killed
 
 
 class BlockContent(NamedTuple):
@@ -73,7 +73,7 @@ class BlockCache:
 
     @contextmanager
     def writing(self, group: int) -> Iterator[Callable[[int, BlockContent], None]]:
-        """Locks a group of blocks for this thread, and yields a function that caches one."""
+        """Locks a group of blocks for this thread, and yields a function to cache a block."""
         lock = f"group-{zlib.crc32(self._name(group).encode()) % _STRIPES}"
         draft = self.folder / f"{lock}.draft"
         with self._refusing(), self._locked(lock):
@@ -93,7 +93,7 @@ class BlockCache:
 
     def claim(self, reader: Path, blocks: Sequence[int]) -> None:
         """Records the blocks that a reader still needs. They are evicted last, in this order."""
-        with suppress(OSError):  # without it, a block may be fetched twice
+        with suppress(OSError):  # without the claim, a block may be fetched twice
             names = "\n".join(map(self._name, blocks))
             (draft := reader.with_suffix(".claiming")).write_text(names)
             draft.replace(reader)
@@ -103,7 +103,7 @@ class BlockCache:
         return self.folder / f"{os.getpid()}-{uuid.uuid4().hex[:8]}.claims"
 
     def release(self, block: int) -> None:
-        """Marks a block to be evicted first: an epoch reads it once, so it is needed last."""
+        """Marks a block to be evicted first, because an epoch reads each block only once."""
         with suppress(OSError):
             os.utime(self._path(block), (0, _LATEST - time.time() % _LATEST))
 
@@ -119,7 +119,7 @@ class BlockCache:
         try:
             with self._reserved(draft, content.size) as file:
                 file.writelines(content.chunks)
-            with self._locked("count"):  # or a count might miss it under both its names
+            with self._locked("count"):  # or a scan of the folder might miss the renamed file
                 draft.replace(self._path(block))
                 return self.open_cached(block)
         except BaseException:
@@ -142,7 +142,7 @@ class BlockCache:
                     file = draft.open("wb")
                     file.truncate(size)
                     return file
-            time.sleep(10 * _POLL)  # the rest is drafts that others are writing
+            time.sleep(10 * _POLL)  # the space is taken by drafts that others are writing
 
     def _used(self) -> int:
         try:
@@ -196,7 +196,7 @@ class BlockCache:
             with FileLock(path).acquire(poll_interval=_POLL, blocking=waits):
                 yield
             return
-        # filelock polls, and its three locks for a block would cost as much as fetching it.
+        # filelock polls, and the three locks that a block needs would cost as much as its fetch.
         import fcntl
 
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)

@@ -47,7 +47,7 @@ def _tensors(column: pa.FixedShapeTensorArray) -> list[np.ndarray | None]:
 
 
 def _lists(column: pa.Array) -> list[np.ndarray | None]:
-    """Each list of numbers as an array. None for a missing list, or integers with a gap."""
+    """Each list of numbers as an array. None for a missing list, or integers with a null."""
     flat = pc.list_flatten(column)
     values = flat.to_numpy(zero_copy_only=False)
     bounds = np.r_[0, pc.list_value_length(column).fill_null(0).to_numpy().cumsum()].tolist()

@@ -1,7 +1,7 @@
-"""A block in the cache: a table that finds and checks each record, and then the records.
+"""The file format of a cached block, in which one record can be read and verified alone.
 
-An entry of the table has a record's start in its upper 40 bits, and its checksum in the lower 24.
-The last has the end of the block. Reading a damaged block gives None.
+A table of 64-bit entries precedes the records. An entry has a record's offset in its upper 40 bits,
+and its checksum in the lower 24. The last entry has the end of the block.
 """
 
 import os
@@ -14,7 +14,7 @@ import numpy as np
 
 _SUM_BITS = 24
 _SUM_MASK = (1 << _SUM_BITS) - 1
-_SEED = 1  # so that an entry of zeros is not that of an empty record
+_SEED = 1  # the CRC's initial value, so that a zeroed entry is no valid empty record
 _ENTRIES = struct.Struct("<2Q")
 
 

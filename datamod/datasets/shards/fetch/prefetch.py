@@ -1,4 +1,4 @@
-"""Fetching blocks before the batches that need them, on threads of the loader's own process."""
+"""Prefetches blocks of shard rows into the cache, on threads of the loader's main process."""
 
 import logging
 import os
@@ -18,8 +18,8 @@ from datamod.datasets.shards.fetch.store import ShardStore
 from datamod.indices import Indices
 
 log = logging.getLogger("datamod")
-_CLAIMED_SHARE = 0.85  # of the cache, as ranks drift apart
-_STREAMED_SHARE = 0.6  # of compressed files, where blocks that a stream has passed wait too
+_CLAIMED_SHARE = 0.85  # of the cache; the rest is slack, because ranks drift apart
+_STREAMED_SHARE = 0.6  # the same for compressed files, whose skipped blocks are cached too
 
 
 class ForkGate:
@@ -61,7 +61,7 @@ if hasattr(os, "register_at_fork"):
 class Fetches:
     """A queue of blocks, and the threads that fetch them into the cache.
 
-    Blocks wait here and not in the pool, whose whole queue Python would work off at its exit.
+    Blocks wait here and not in the thread pool, because Python runs a pool's whole queue at exit.
     """
 
     def __init__(self, store: ShardStore) -> None:
@@ -119,18 +119,19 @@ class BlockPrefetcher:
         self._cache, self._sizes = store.cache, store.blocks.stored
         claimable = _CLAIMED_SHARE if store.blocks.streams is None else _STREAMED_SHARE
         self._room = self._cache.limit * share * claimable
-        self._last_use: OrderedDict[int, int] = OrderedDict()  # of each claimed block, in order
+        # Each claimed block's last step, in order.
+        self._last_use: OrderedDict[int, int] = OrderedDict()
         self._claimed, self._has_news, self._has_warned = 0, False, False
         self._to_fetch: list[int] = []
-        self._first_uses: deque[tuple[int, int]] = deque()  # steps, with a compressed file's block
+        self._first_uses: deque[tuple[int, int]] = deque()  # (step, block), for compressed files
         self._due: int | None = None  # the step that is handed out after the next `fetch`
         self._reader = self._cache.new_reader()
         self._finalizer = weakref.finalize(self, _end, os.getpid(), self._fetches, self._reader)
 
     def want(self, step: int, rows: Indices, is_due: bool) -> bool:
-        """Claims the blocks of a step's rows, and returns whether all had room.
+        """Claims the blocks of a step's rows, and returns whether all fitted in the cache.
 
-        Due ones always do.
+        The blocks of a step that `is_due` are claimed even if they do not fit.
         """
         is_whole, self._due = True, step if self._due is None else self._due
         for block in dict.fromkeys(self._store.blocks.of(self._to_rows(rows)).tolist()):
@@ -162,7 +163,7 @@ class BlockPrefetcher:
         self._fetches.add(block for block in self._to_fetch if not self._cache.has(block))
         self._to_fetch, self._has_news = [], False
         if self._due is not None:
-            # A worker that missed such a block would unpack its file from the start.
+            # Wait for these blocks, or a worker would decompress their file from its start.
             while self._first_uses and self._first_uses[0][0] <= self._due:
                 self._fetches.finish(self._first_uses.popleft()[1])
             self._due += 1
@@ -179,7 +180,7 @@ class BlockPrefetcher:
 
 
 def _end(owner: int, fetches: Fetches, reader: Path) -> None:
-    if os.getpid() == owner:  # a worker has a copy
+    if os.getpid() == owner:  # not in a forked worker, which inherits this finalizer
         fetches.stop()
         with suppress(OSError):
             reader.unlink()

@@ -20,22 +20,22 @@ from datamod.datasets.shards.fetch.cells import cell_bytes, cell_of
 from datamod.datasets.shards.formats.base import CellKind, Cells, ShardRecord
 from datamod.sources import ArrayDataset, Ragged
 
-VALUES = ""  # the key of the parsed fields' values in a record, which no column can have
+VALUES = ""  # a record's key for the parsed fields' values; no column has an empty name
 
 
 class Part(NamedTuple):
     """One array or cell of each record in a block."""
 
-    outer: str | None  # the field, if that gives a dict of arrays
+    outer: str | None  # the field's name, if the field gives a dict of arrays
     name: str
     size: int | None  # in bytes; None if it varies
-    kind: Any  # of a cell; or an array's dtype
-    stored: Any = None  # that array's dtype in the block
+    kind: Any  # a cell's `CellKind`, or an array's dtype
+    stored: Any = None  # the array's dtype in the block, which may be narrower; None for a cell
     shape: Sequence[int] = ()
 
 
 class BlockHeader(NamedTuple):
-    """The parts of a block's records. A record starts with the sizes that vary; -1 is a gap."""
+    """The layout of a block's records. Each starts with its variable sizes, -1 for a null cell."""
 
     parts: list[Part]
     sizes: struct.Struct
@@ -62,7 +62,7 @@ def header_of(content: bytes) -> BlockHeader:
     """Parses the first record of a block."""
     parts = [Part(*each) for each in json.loads(content)]
     for place, part in enumerate(parts):
-        if part.stored is not None:  # or NumPy would parse their names for every row
+        if part.stored is not None:  # or NumPy would parse the dtypes' names for every row
             parts[place] = part._replace(kind=np.dtype(part.kind), stored=np.dtype(part.stored))
     return BlockHeader(parts, struct.Struct(f"<{sum(part.size is None for part in parts)}i"))
 

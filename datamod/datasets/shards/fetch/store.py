@@ -1,4 +1,4 @@
-"""Reads one row of shards: from its file if that is plain and local, or else from the cache."""
+"""Reads a row of a shard: in place if the file is local and uncompressed, else from the cache."""
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -81,7 +81,7 @@ class ShardStore:
             with open(source.url, "rb", buffering=0) as local:
                 raw = framing.read_at(local, stop - start, start)
         except OSError:
-            raw = self.storage.read(source, start, stop)  # which names the fault
+            raw = self.storage.read(source, start, stop)  # `Storage` raises a clearer error
         if zlib.crc32(raw) != crc:
             raise self._changed(shard)
         return raw
@@ -130,7 +130,7 @@ class ShardStore:
 
     @property
     def threads(self) -> int:
-        """How many blocks to fetch at once, as each is held in memory meanwhile."""
+        """How many blocks to fetch at once, limited because each is held in memory."""
         useful = _THREADS if self.index.shards.is_remote else usable_cpus()
         copies = 1 if self.codec is None and self.blocks.groups is None else 8
         return max(min(useful, int(_IN_FLIGHT_BYTES / copies / self.blocks.stored.mean())), 2)
@@ -166,7 +166,7 @@ class ShardStore:
 
     @property
     def _from_folders(self) -> list[str]:
-        """The columns that paths give. Not cached, as a changed dataset restarts the workers."""
+        """Columns given by files' paths. Not cached: a changed dataset restarts the workers."""
         return [name for name in self.index.layout.partitions if name in self.names]
 
     def _folder_cells(self, row: int) -> ShardRecord:
@@ -195,7 +195,7 @@ class ShardStore:
             table = framing.table_for(np.array(offsets), crcs)
             size = len(table) + offsets[-1] - offsets[0]
             chunks = chain([table], self._chunks(block))
-            # Room is taken once it is here, unless it is too large to wait in memory.
+            # Download before reserving room in the cache, unless the block is too large to hold.
             return BlockContent(size, list(chunks) if size <= 2 * READ_AT_ONCE else chunks)
         with self._blaming(block):
             cells = self.cells(block)
@@ -203,7 +203,7 @@ class ShardStore:
 
     @contextmanager
     def _blaming(self, block: int) -> Iterator[None]:
-        """Names the block in an error, as a `StorageError`: skipping it would lose many rows."""
+        """Raises errors as a `StorageError`, because skipping a block would lose many rows."""
         try:
             yield
         except StorageError:
@@ -235,7 +235,7 @@ class ShardStore:
 
     def _changed(self, shard: int) -> StorageError:
         file = self.index.shards.files[shard]
-        self.storage.require_unchanged(file)  # which can say more
+        self.storage.require_unchanged(file)  # its error is more specific
         if self.index.folder.url:
             return StorageError(
                 f"{file.url} has changed since dataset.index was written.\nRestore it; or delete "

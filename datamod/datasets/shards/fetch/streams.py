@@ -1,7 +1,7 @@
-"""Reading the blocks of a compressed file, which can only be unpacked from its start.
+"""Reads the blocks of a compressed shard, which can only be decompressed from its start.
 
 A process keeps its streams open where they stopped, so blocks that come in order cost one pass.
-Those that a stream passes wait in the cache as they are, until their turn comes.
+Blocks that a stream reads past are cached unparsed until they are needed.
 """
 
 import io
@@ -21,7 +21,7 @@ from datamod.datasets.shards.fetch.block_cache import BlockCache, BlockContent
 from datamod.datasets.shards.formats.base import READ_AT_ONCE, RangedFile, codec_of, damaged
 from datamod.datasets.shards.index import ShardIndex
 
-_MOST_OPEN = 128  # streams of a dataset, each of a few MB
+_MOST_OPEN = 128  # open streams for each dataset; each takes a few MB
 _SMALLEST_REQUEST = 1 << 16
 
 
@@ -85,7 +85,7 @@ def unpack_block(
     def resumed() -> _Stream:
         stream = _idle.take(index, file, starts[block - head])
         stream = stream or _Stream(storage, file, int(blocks.fetched[block]))
-        stream.packed.storage = storage  # fetching ahead has fewer retries
+        stream.packed.storage = storage  # the prefetcher's storage has fewer retries
         return stream
 
     def read(number: int) -> bytes:
@@ -121,15 +121,16 @@ def _worth_keeping(blocks: Blocks, cache: BlockCache, ahead: range, block: int) 
     assert blocks.streams is not None
     if ahead.start == block or ahead.start > blocks.streams[block]:
         return range(ahead.start, block + 1)
-    if blocks.stored.sum() > cache.limit:  # as at a resume: only the open window is still to come
+    # As after a resume: only blocks in the shuffle window are still needed.
+    if blocks.stored.sum() > cache.limit:
         window = mixing_for(blocks.stored, cache.limit, streams=blocks.streams).window
         return range(max(block - window, ahead.start), block + 1)
-    # If another process has begun this file too, one of them had better finish it for all.
+    # If another process has begun this file too, decompress all of it once for both.
     return ahead if cache.has(ahead.start) else range(ahead.start, block + 1)
 
 
 def _taken(passed: BlockCache, block: int) -> bytes | None:
-    """A waiting block, which then leaves the cache. None if it is missing or damaged."""
+    """Removes and returns a block that a stream has cached. None if it is missing or damaged."""
     try:
         with passed.open_cached(block) as file:
             return framing.read_record(file, 0, passed.limit)

@@ -24,11 +24,11 @@ CellKind = Literal[
 SCALARS = ("text", "integer", "float", "boolean", "date")
 ShardRecord = dict[str, Cell]  # one row's cells
 CellColumn: TypeAlias = (
-    "pa.ChunkedArray | list[Cell]"  # a column of some rows; Arrow's from Parquet
+    "pa.ChunkedArray | list[Cell]"  # one column of some rows; an Arrow array if it is from Parquet
 )
 Cells = Mapping[str, CellColumn]
 Wanted = Callable[[str], bool]  # whether the index keeps the values of the column of this name
-# The kinds of each column's values. It has none if all are gaps, and "list" stands for empty lists.
+# The `CellKind`s in each column: none if all its cells are missing, and "list" for empty lists.
 Schema = dict[str, list[str]]
 SKIPPING = "Mend it. In training, but not in prediction, loader.on_error=skip leaves such rows out."
 MAX_ROW_BYTES = 1 << 30
@@ -51,7 +51,7 @@ class Parsing(NamedTuple):
     names: list[str]
     parse: Callable[
         [int, int, Cells], Entry
-    ]  # is given the first row's number, the count, the cells
+    ]  # called with the first row's number, the row count and the cells
     threads: int
 
 
@@ -60,12 +60,12 @@ class Scanned(NamedTuple):
 
     rows: int
     arrays: dict[str, np.ndarray]
-    columns: dict[str, pa.Array]  # as text, which is empty for a gap
+    columns: dict[str, pa.Array]  # as text; a missing cell is empty
     schema: Schema
     checksums: np.ndarray  # one for each row, or for each row group
-    classes: dict[str, list[str]]  # the names of a column's numbers
-    faults: dict[str, str]  # of the first row that cannot be read: by its member, or else by ""
-    parsed: list[Entry]  # what a `Parsing` has given for each stretch of rows
+    classes: dict[str, list[str]]  # the class names of each column of class numbers
+    faults: dict[str, str]  # the first read error of each tar member, or under "" of a whole row
+    parsed: list[Entry]  # the result of `Parsing.parse` for each batch of rows
 
 
 def format_of(url: str) -> str | None:
@@ -80,7 +80,7 @@ def codec_of(url: str) -> str | None:
 
 
 class RangedFile(io.RawIOBase):
-    """A seekable file whose reads are range requests. `held` has fetched bytes by their start."""
+    """A seekable file that reads by range requests. `held` maps offsets to prefetched bytes."""
 
     def __init__(self, storage: Storage, file: StoredFile, held: dict[int, bytes] | None = None):
         self.storage, self._file, self._held, self._at = storage, file, held or {}, 0

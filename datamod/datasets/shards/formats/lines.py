@@ -49,7 +49,7 @@ def parse(raw: bytes, names: Sequence[str]) -> ShardRecord:
 
 
 def survey(raw: bytes) -> tuple[ShardRecord, dict[str, str]]:
-    """All of a row's cells, and its faults: why it cannot be read, under the empty key."""
+    """All of a row's cells, and a dict that has its parse error, if any, under the empty key."""
     try:
         return _record(raw), {}
     except ValueError as error:
@@ -87,7 +87,7 @@ def _are_dates(texts: list[str]) -> bool:
 
 
 def holds_rows(stream: BinaryIO) -> bool:
-    """Whether a .json file has records, as lines or as a list. One object describes other files."""
+    """Whether a .json file has records, as lines or a list. A single object is metadata."""
     lines = iter(lambda: stream.readline(MAX_ROW_BYTES), b"")
     filled = filter(None, (line.removeprefix(codecs.BOM_UTF8).strip(_SPACE) for line in lines))
     first, second = next(filled, b""), next(filled, b"")

@@ -32,11 +32,11 @@ from datamod.errors import ConfigError
 
 _MAGIC = b"PAR1"
 _IMAGE_NAMES = ("image", "img", "jpg", "jpeg", "png", "webp", "image_bytes")
-_GAP = 16 << 10  # between wanted columns, a gap up to this costs less than one more request
-_FOOTERS = 256
+_GAP = 16 << 10  # bytes; reading across such a gap between columns costs less than a request
+_FOOTERS = 256  # parsed footers that are cached
 # Checkpoints hold checksums that follow from these two, so they must never change.
-SUMMED_IN_ALL = 32 << 20  # bytes; data up to this size is summed whole
-_LEAST_SUMMED = 16 << 10  # of each row group
+SUMMED_IN_ALL = 32 << 20  # bytes; a dataset up to this size is checksummed in full
+_LEAST_SUMMED = 16 << 10  # bytes that are checksummed in each row group of a larger dataset
 _THREADS = 8  # for the row groups of a remote file
 
 
@@ -100,7 +100,7 @@ def columns_of(storage: Storage, file: StoredFile) -> tuple[Schema, dict[str, li
 
 
 def _columns(schema: pa.Schema) -> tuple[Schema, dict[str, list[str]]]:
-    """The columns, and the names of the classes of those that Hugging Face has named."""
+    """The columns' kinds, and the class names that Hugging Face's metadata gives."""
     features = {n: each for n, each in hub_features(schema).items() if isinstance(each, dict)}
     kinds: Schema = {}
     for field in schema:
@@ -135,7 +135,7 @@ def read_group(
         with _blaming(file):
             return _read(storage, file, _known_metadata(storage, file, *footer), group, names, {})
     finally:
-        storage.require_unchanged(file)  # its rows have no checksums
+        storage.require_unchanged(file)  # Parquet rows have no checksums to reveal a change
 
 
 @lru_cache(_FOOTERS)
@@ -173,7 +173,7 @@ def _leaves(metadata: pq.FileMetaData) -> dict[str, range]:
 
 
 def _decoded_size(chunk: pq.ColumnChunkMetaData) -> int:
-    """An estimate of a chunk's decoded bytes, as a dictionary hides how long its values are."""
+    """An estimate of a chunk's decoded bytes. Dictionary encoding hides the true size."""
     return int(max(chunk.total_uncompressed_size, 4 * chunk.num_values))
 
 
@@ -185,7 +185,7 @@ def _read(
     names: Sequence[str],
     held: dict[int, bytes],
 ) -> pa.Table:
-    """Reads columns of a row group, all null if the file lacks them. `held` is fetched already."""
+    """Reads columns of a row group; one that the file lacks is null. `held` is prefetched bytes."""
     leaves, chunks = _leaves(metadata), metadata.row_group(group)
     present = [name for name in names if name in leaves]
     spans: list[list[int]] = []

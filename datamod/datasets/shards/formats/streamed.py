@@ -55,7 +55,7 @@ def first_rows(name: str, storage: Storage, file: StoredFile) -> Scanned:
 
 
 class _SurveyedRows(NamedTuple):
-    first: int  # the row's number in its file
+    first: int  # the first row's number in its file
     raws: list[bytes]
     records: list[ShardRecord]
 
@@ -111,7 +111,7 @@ def _stretches(rows: Iterator[bytes], most_bytes: int = _BYTES_AT_ONCE) -> Itera
 
 
 def _parsed(format: str, url: str, parsing: Parsing, stretch: _SurveyedRows) -> Entry:
-    """Gives some rows to `parsing`. A tar's are decoded again, as the survey skips arrays."""
+    """Passes some rows to `parsing`. Tar rows are decoded again, because `survey` skips arrays."""
     first, raws, records = stretch
     for number, raw in enumerate(raws if format == "tar" else ()):
         try:

@@ -1,7 +1,7 @@
 """Tar files in WebDataset's convention: a/1.jpg and a/1.cls, side by side, are the sample a/1.
 
-Headers are read here since `tarfile` takes as long for a sample as decoding a small image does.
-A member's name is only ever text.
+Headers are parsed by hand, because `tarfile` takes as long for a sample as decoding a small image
+does. A member's name is never used as a path.
 """
 
 import io
@@ -26,10 +26,10 @@ from datamod.datasets.shards.formats.base import (
 from datamod.errors import ConfigError
 
 NAMING = ("key", "folder")  # columns that come from the members' names
-PAIRED = "/"  # as a column, which no member can be, it marks a sample of several images
-_UNIT = 512
+PAIRED = "/"  # a pseudo-column (no extension has a slash) that marks a sample of several images
+_UNIT = 512  # bytes in a tar block
 _BLANK = bytes(_UNIT)
-_FILES, _LINKS, _SPARSE = b"0\x007", b"12", b"S"
+_FILES, _LINKS, _SPARSE = b"0\x007", b"12", b"S"  # type flags in a tar header
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _FLOAT = re.compile(r"-?([0-9]*\.[0-9]+|[0-9]{1,18}(?=[eE]))([eE][-+]?[0-9]+)?|nan")
 _PAX_FIELD = re.compile(rb"(?:^|\n)\d+ (path|GNU\.sparse\.\w+)=([^\n]*)")
@@ -43,7 +43,7 @@ _KINDS: dict[str, str] = {  # a "code" is a number, or a word
 
 
 class Member(NamedTuple):
-    key: str  # its name up to the first dot after the last slash; empty if it is no sample's
+    key: str  # the sample's name: the path up to the first dot after the last slash
     extension: str
     content: bytes
 
@@ -51,7 +51,7 @@ class Member(NamedTuple):
 def rows(stream: BinaryIO, url: str) -> Iterator[bytes]:
     """The bytes of each sample, with any other members before it."""
     taken: list[bytes] = []
-    own = 0  # of `taken`, those that end with the sample's last member
+    own = 0  # how many items of `taken` reach to the end of the sample's last member
     key, keys, extensions = "", set[str](), set[str]()
 
     def read(count: int) -> bytes:
@@ -114,7 +114,7 @@ def survey(raw: bytes) -> tuple[ShardRecord, dict[str, str]]:
 
 
 def kinds(records: Sequence[ShardRecord]) -> dict[str, set[str]]:
-    """The kinds of each column's values. A member's is that of its extension."""
+    """The kinds of each column's values. A member's kind follows from its extension."""
     inner = [{n: v for n, v in each.items() if n.startswith("json.")} for each in records]
     names = dict.fromkeys(name for record in records for name in record)
     described = lines.kinds(inner)
@@ -205,7 +205,7 @@ def _name(header: bytes) -> bytes:
 
 
 def _number(field: bytes) -> int:
-    if field[0] == 0x80:  # GNU's form for large ones
+    if field[0] == 0x80:  # GNU tar's base-256 encoding of large numbers
         return int.from_bytes(field[1:])
     return abs(int(field.partition(b"\0")[0].strip() or b"0", 8))
 

@@ -57,7 +57,7 @@ def unpack(path: Path, take: Callable[[str, np.ndarray], object]) -> dict[str, A
 
 
 def load(path: Path) -> Entry | None:
-    """The entry in memory, or None as for `unpack`."""
+    """The entry in memory, or None if the file is missing or damaged."""
     pieces: dict[str, list[np.ndarray]] = defaultdict(list)
     meta = unpack(path, lambda name, piece: pieces[name].append(piece))
     if meta is None:

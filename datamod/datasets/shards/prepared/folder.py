@@ -1,7 +1,7 @@
 """The folder that stores an index: the one that `dataset.index` names, or else one in the cache.
 
-It has a result for each file under files/, and under merged/ what a run needs to know of all of
-them. Each is named by a digest of what it was made from, so none is ever out of date.
+It has each shard's job results under files/, and the summaries of all shards under merged/. Each
+result is named by a digest of what it was made from, so none is ever out of date.
 """
 
 import hashlib
@@ -37,7 +37,7 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 AnyJob = TypeVar("AnyJob", bound="FileJob")
 
-VERSION = 1  # of the folder
+VERSION = 1  # of the folder's layout
 _MARKER = "datamod-index.json"
 _THREADS = 16
 
@@ -82,7 +82,7 @@ class JobTask:
 
 
 class _Unprepared(Exception):
-    """Aborts a build that lacks these jobs' results, freeing its lock so that other ranks help."""
+    """Aborts a build that lacks these jobs' results, and frees its lock so other ranks can help."""
 
     def __init__(self, title: str, jobs: Sequence[FileJob]) -> None:
         self.title, self.jobs = title, jobs
@@ -91,8 +91,9 @@ class _Unprepared(Exception):
 class IndexFolder:
     """Stores and finds the results of jobs, at the path or URL that is `given` if there is one.
 
-    `local` is a folder in the cache, shared by all shards below one `root`. It holds copies of what
-    lies at the URL, and all that cannot be written there. `label` is what messages call the shards.
+    `local` is a folder in the cache, shared by all shards below one `root`. It holds copies of
+    remote results, and any results that cannot be written to the given folder. `label` is what
+    messages call the shards.
     """
 
     def __init__(
@@ -100,7 +101,7 @@ class IndexFolder:
     ) -> None:
         self.label, self.storage, self._notes, self._given = label, storage, notes, given
         self.url: str | None = None
-        self._id = ""  # another one once the folder has been deleted
+        self._id = ""  # random; it changes if the folder is deleted and made again
         self._attempted: set[str] = set()
         if given is not None:
             path = os.fspath(given).removeprefix("file://")
@@ -116,7 +117,7 @@ class IndexFolder:
     def entry(self, kind: str, key: str, build: Build, files: Sequence[str] = ()) -> Entry:
         """The merged entry that `build` makes: from the cache, else from the folder, else built.
 
-        `build` may call `run`. `files` are those on a disk that must not change meanwhile.
+        `build` may call `run`. `files` are the local files that must not change during the build.
         """
         name, attempted = f"merged/{kind}-{key}", set[str]()
         is_sound = True
@@ -167,7 +168,7 @@ class IndexFolder:
         return [job for job, is_there in zip(distinct.values(), found) if not is_there]
 
     def run(self, title: str, jobs: Sequence[FileJob]) -> None:
-        """Has `entry` run any jobs as tasks, and then restart the build that called this."""
+        """Aborts the calling build, so that `entry` runs these jobs as tasks and restarts it."""
         if jobs:
             raise _Unprepared(f"{title} {self.label}", jobs)
 
@@ -192,7 +193,7 @@ class IndexFolder:
     def numbers(self, key: str, make: Callable[[], Indices], start: int, stop: int) -> Indices:
         """`make()[start:stop]`, read from an uncompressed file that the first call writes.
 
-        So any process looks up a row of any file at once, with nothing in its memory.
+        Any process can thus look up any row with one read, and holds no offsets in memory.
         """
         path, size = f"{self.local}/unpacked/{key}", 8 * (stop - start)
         with suppress(OSError), open(path, "rb", buffering=0) as file:
@@ -230,7 +231,7 @@ class IndexFolder:
                 self.url, self._id = None, ""
 
     def _is_old_index(self, file: StoredFile) -> bool:
-        """Whether this is the zip archive that release 0.1 wrote. Refuses any other file."""
+        """Whether the file is release 0.1's index, a zip archive. Refuses any other file."""
         with suppress(ConfigError):
             if self.storage.read(file, 0, 2) == b"PK":
                 return True
@@ -269,7 +270,7 @@ class IndexFolder:
         return (f"{base.rstrip('/')}/{name}" if name else base) + query
 
     def _stat(self, name: str) -> StoredFile | None:
-        """The folder's file, or None. A store that may not be listed denies what is missing."""
+        """The folder's file, or None. Without list rights, a missing file gives 'access denied'."""
         with suppress(FileNotFoundError, DeniedError):
             return self.storage.stat(self._address(name)) if self.url else None
         return None

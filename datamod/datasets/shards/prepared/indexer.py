@@ -25,7 +25,7 @@ from datamod.datasets.shards.prepared.scanning import Outlining, ScanJob, Wanted
 from datamod.errors import show
 
 VERSION = 3  # of the merged index
-_SPARE_BYTES = 4  # of ids, about the most for each byte of a file
+_SPARE_BYTES = 4  # roughly the most bytes of token ids that one byte of a file gives
 
 
 class Indexer:
@@ -57,20 +57,21 @@ class Indexer:
     def index(self, foresee: Callable[[], Outlining | None]) -> ShardIndex:
         """The index, which is built if it is not stored.
 
-        `foresee` guesses the field of tokens, so that the scans tokenise in the same pass. It is
-        called only if the index must be built.
+        `foresee` guesses the token field, so that the scans tokenise in the same pass. It is called
+        only if the index must be built.
         """
         copies = self._name_of_copies()
 
         @cache
         def guessed() -> list[ScanJob]:
             jobs = [replace(job, is_guess=True) for job in self.jobs(foresee())]
-            # Copies must be read to be known as such. Their tokens are then found by their content.
+            # Copied files must be scanned to be recognised. Their token counts are then found by
+            # their content, so the scan does not tokenise.
             return self._plain_if_missing(jobs) if copies and self.folder.has(copies) else jobs
 
         try:
             index = self._merged(self._key, guessed)
-        except WrongGuess:  # the true field reads those files again, and names any fault
+        except WrongGuess:  # the real field reads those files again, and reports any fault
             jobs = self._plain_if_missing(guessed())
             index = self._merged(self._key, lambda: jobs)
         if copies and guessed.cache_info().currsize:
@@ -110,12 +111,12 @@ class Indexer:
         )
 
     def scans(self, title: str, jobs: list[ScanJob]) -> Iterator[Entry]:
-        """The results of the jobs, in order. Call it inside a build, as for `require`."""
+        """The jobs' results, in order. Call it inside a build of `IndexFolder.entry`."""
         self.require(title, jobs)
         return self.folder.map(self.folder.result, jobs)
 
     def require(self, title: str, jobs: list[ScanJob]) -> None:
-        """Has the jobs without a result run. Call it inside a build of `IndexFolder.entry`."""
+        """Runs the jobs that have no result. Call it inside a build of `IndexFolder.entry`."""
         if missing := self.folder.missing(jobs):
             outwait_clock(self.shards.files)
             if spare := jobs[0].outlining and jobs[0].outlining.spare:
@@ -123,7 +124,7 @@ class Indexer:
             self.folder.run(title, missing)
 
     def spare(self, parser: object) -> Path | None:
-        """The folder where scans may leave the ids that they count, if the data is that small."""
+        """The folder where scans leave token ids for reuse; None if they may exceed the cache."""
         if self._has_room and getattr(parser, "form", None) == "pretrained":
             return Path(self.folder.local, f"spare-{self._key}")
         return None
@@ -146,14 +147,14 @@ class Indexer:
         return ShardIndex(self.shards, entry, self.folder, self.job)
 
     def _plain_if_missing(self, jobs: list[ScanJob]) -> list[ScanJob]:
-        """These jobs, of which those without a result only index their files."""
+        """These jobs, with each that has no stored result replaced by a scan without tokenising."""
         missing = {job.key for job in self.folder.missing(jobs)}
         return [self.job(n) if job.key in missing else job for n, job in enumerate(jobs)]
 
     def _name_of_copies(self) -> str | None:
         """The name of a marker that says the folder has seen files of these names and sizes."""
         shards = self.shards
-        if self.folder.url is None or shards.format == "parquet":  # which is not summed whole
+        if self.folder.url is None or shards.format == "parquet":  # whose checksums are partial
             return None
         sizes = [file.size for file in shards.files]
         return f"merged/copies-{key_of(VERSION, shards.format, shards.names, sizes)}"
@@ -164,6 +165,6 @@ def _stamp(file: StoredFile, is_shared: bool) -> str:
     stamp = f"{file.url} {file.size} {file.version or uuid.uuid4().hex}"
     if is_url(file.url):
         return stamp
-    # The time of the last change cannot be set back. Inodes may differ from machine to machine.
+    # Unlike mtime, ctime cannot be set back. Inodes may differ from machine to machine.
     status = os.stat(file.url)
     return f"{stamp} {'' if is_shared else status.st_ino} {status.st_ctime_ns}"

@@ -1,6 +1,7 @@
 """Outlines: what the index keeps of tokenised rows, which is enough to count and pack them.
 
-That is their lengths, the breaks within them and which tokens are trained on, but not the ids.
+An outline has the rows' lengths, where samples start within a row, and which tokens are trained on,
+but not the ids.
 """
 
 import copy
@@ -34,8 +35,8 @@ _KEPT = ("lengths", "breaks", "untrained", "reasons")
 class Outliner:
     """Tokenises a field's cells in any process, and reduces the result to an outline.
 
-    `stored` are the names of the field's columns in the index. If the folder `spare` exists on that
-    machine, the ids of plain texts are left there, to be cached by `cache_spare_ids`.
+    `stored` are the names of the field's columns in the index. If the folder `spare` exists on the
+    process's machine, the ids of plain texts are left there, to be cached by `cache_spare_ids`.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class Outliner:
         return self._parser.parse(sheet_of(self._parser.columns, values, self._classes, where))
 
     def outline(self, job: ScanJob, first: int, count: int, cells: Cells) -> Entry:
-        """As `parse`, but of the ids only the lowest and the highest are kept."""
+        """As `parse`, but only the minimum and maximum of the token ids are kept."""
         parsed = self.parse(job, first, count, cells)
         arrays = {name: np.asarray(parsed.arrays[name]) for name in _KEPT if name in parsed.arrays}
         for name, ids in parsed.arrays.items():
@@ -90,7 +91,7 @@ def cache_spare_ids(
 def _spare_blocks(
     spare: Path, key: str, outlines: list[Entry], bounds: list[int], parser: Encoder, state: State
 ) -> Iterator[Mapping[str, SampleColumn]]:
-    """The values of one file's blocks, for as long as its job has left their ids in `spare`."""
+    """Yields each block's values for one file, until a block's ids are missing from `spare`."""
     lengths = np.concatenate([each.arrays["lengths"] for each in outlines])
     stretches, row, ids = iter(outlines), 0, np.empty(0, np.int32)
     for first, end in pairwise(bounds):

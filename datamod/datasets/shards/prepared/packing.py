@@ -1,4 +1,7 @@
-"""Packing one file's blocks, from the outlines of their rows. No shard is read for it."""
+"""The job that packs one shard's tokenised rows into sequences of a fixed length.
+
+It needs only the rows' stored token counts (their outlines), so it does not read the shard.
+"""
 
 import hashlib
 import zlib
@@ -23,7 +26,7 @@ from datamod.epoch.splits import PARTS
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 
-VERSION = 1  # of its result
+VERSION = 1  # of a `PackJob`'s result
 
 
 @dataclass(frozen=True)
@@ -45,14 +48,14 @@ class PackRules:
 class PackJob:
     """Packs the rows of one file, block by block. Rows and blocks are numbered within the file.
 
-    Its result has, for one split after another: in `pieces` the row, start and length of each
-    piece, in `members` the number of pieces of each pack, and in `blocks` each block's split,
-    number and count of packs.
+    A piece is the span of one row's tokens that a pack takes. The result has, for one split after
+    another: in `pieces` the row, start and length of each piece, in `members` the number of pieces
+    of each pack, and in `blocks` each block's split, number and count of packs.
 
     Attributes:
         content: the digest of the file's content.
-        tokens: the digest of the settings that tokenise it.
-        scan: the key of the scan that has its outlines.
+        tokens: the digest of the settings that tokenise the file.
+        scan: the key of the scan that has the file's outlines.
         bounds: the first row of each block, and the end of the last.
         sides: zlib-compressed, a byte for each row with the number of its split, or -1.
     """
@@ -105,7 +108,7 @@ class PackJob:
         return Entry(arrays | {"blocks": np.array(blocks, "<i8").reshape(-1, 3)}, dict(counts))
 
     def _outline(self) -> tuple[Indices, Indices, np.ndarray | None]:
-        """Each row's length, where further samples begin, and a stand-in for each token's label."""
+        """The rows' lengths, the sample starts inside rows, and dummy labels for the loss mask."""
         if (result := self.folder.read(f"files/{self.scan}")) is None:
             raise ConfigError(
                 f"The token counts of {self.file.url} are damaged or out of reach.\nDelete "

@@ -1,7 +1,7 @@
-"""A trial on the first rows, which guesses the field of tokens so that a scan can tokenise.
+"""Guesses the token field from the first rows, so that one pass can both index and tokenise.
 
-Fields are chosen by the columns of all files, which only the scans can tell. So they are first
-opened on a few rows. Where that guess is wrong, the files are read a second time.
+Fields are chosen by the columns of all files, which only the scans can tell. So the fields are
+first opened on a few rows, as a trial. Where that guess is wrong, the files are read a second time.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ from datamod.datasets.shards.prepared.outlines import Outliner
 
 
 class Foreseen(Exception):
-    """Ends the trial when a field asks for all rows. `outliner` is None unless it wants tokens."""
+    """Ends the trial when a field asks for all rows. `outliner` is set if it wants tokens."""
 
     def __init__(self, outliner: Outliner | None) -> None:
         self.outliner = outliner

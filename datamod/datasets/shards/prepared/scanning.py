@@ -1,4 +1,4 @@
-"""The job that reads one shard: it finds the rows, keeps the wanted cells, and may tokenise."""
+"""The job that scans one shard for the index: it finds the rows, and may tokenise them."""
 
 import hashlib
 from collections.abc import Callable
@@ -25,7 +25,7 @@ VERSION = 1  # of a scan's result
 
 @dataclass(frozen=True)
 class WantedColumns:
-    """Tells whether the index keeps a column: one of the folded `names`, or one like `split`."""
+    """Tells whether the index keeps a column: any of the normalised `names`, or a split column."""
 
     names: frozenset[str] = frozenset()
 
@@ -35,12 +35,12 @@ class WantedColumns:
 
 
 class Outlining(Protocol):
-    """What a scan needs of an `Outliner`. Its `key` differs if the outlines would."""
+    """What a scan needs of an `Outliner`, which reduces tokenised rows to their lengths."""
 
-    key: str
-    stored: list[str]
+    key: str  # differs whenever the results would
+    stored: list[str]  # the columns to tokenise, by their names in the index
     from_paths: list[str]  # those of the `stored` columns that a file's path gives
-    spare: Path | None  # a folder that it may leave more in
+    spare: Path | None  # a folder in which it may leave the token ids, for reuse
 
     def outline(self, job: "ScanJob", first: int, count: int, cells: Cells) -> Entry: ...
 
@@ -53,8 +53,8 @@ class WrongGuess(ConfigError):
 class ScanJob:
     """Scans one file. `stamp` identifies its version; `path_cells` are cells that its path gives.
 
-    The `wanted` columns are part of the key only if they `are_required`. Otherwise a scan by an
-    earlier run is reused, with the columns that that run wanted.
+    The `wanted` columns are part of the job's `key` only if they `are_required`. Otherwise a scan
+    by an earlier run is reused, with whichever columns it kept.
     """
 
     file: StoredFile
@@ -66,7 +66,7 @@ class ScanJob:
     are_required: bool
     outlining: Outlining | None
     path_cells: ShardRecord
-    is_guess: bool = False  # the outlining goes by the first rows alone
+    is_guess: bool = False  # the field to tokenise was guessed from the first rows
 
     @cached_property
     def key(self) -> str:
@@ -98,7 +98,7 @@ class ScanJob:
         return self._stored(scanned)
 
     def _stored(self, scanned: Scanned) -> Entry:
-        """The scan as an entry, with the outlines' arrays of each name joined."""
+        """The scan as a cache entry, in which the outlines' arrays are concatenated by name."""
         arrays = scanned.arrays | {"checksums": scanned.checksums}
         for number, texts in enumerate(scanned.columns.values()):
             content, bounds = text_buffers(texts)
@@ -107,7 +107,7 @@ class ScanJob:
         for name in dict.fromkeys(name for each in outlines for name in each.arrays):
             own = [each.arrays[name] for each in outlines if name in each.arrays]
             arrays[f"outline/{name}"] = np.concatenate(own)
-        # A checksum of each row tells the content. Of Parquet, only the stamp vouches for it.
+        # Row checksums identify the content. Parquet has none, so its version stamp is added.
         sums = hashlib.sha256(scanned.checksums.data).hexdigest()
         stamp = self.stamp if self.format == "parquet" else None
         meta = {
@@ -133,7 +133,7 @@ def columns_in(result: Entry) -> dict[str, pa.Array]:
 
 
 def outlines_in(result: Entry) -> list[Entry]:
-    """A scan's outlines: one for each stretch of rows that was parsed at once."""
+    """A scan's outlines (see `outlines.py`): one for each batch of rows that was parsed at once."""
     outlines, taken = [], dict[str, int]()
     for meta, sizes in result.meta["outlines"]:
         arrays = {}

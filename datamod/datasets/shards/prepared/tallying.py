@@ -20,9 +20,9 @@ from datamod.datasets.shards.prepared.scanning import ScanJob, WantedColumns
 
 @dataclass(frozen=True)
 class TallyJob:
-    """Fills a tally of this `kind` from one file, whose digest must still be `content`.
+    """Collects statistics (a `kind` of tally) from one file, whose digest must be `content`.
 
-    `marks` is zlib-compressed, and has a byte for each row that is 0 unless it is trained on.
+    `marks` is zlib-compressed, and has a byte for each row that is 0 unless it is a training row.
     """
 
     scan: ScanJob

@@ -19,7 +19,7 @@ _KINDS: dict[pa.DataType, ColumnKind] = {pa.bool_(): "boolean", STAMP: "date", T
 
 @dataclass(frozen=True)
 class Spelling:
-    """How the files write their values."""
+    """How the files write missing values, decimal marks and dates."""
 
     missing: list[str] | None
     decimal: str | None
@@ -82,7 +82,7 @@ def _read(
     words = blanked(texts, among(texts, missing))
     if kind == "categorical":
         return words
-    # Long texts cannot be values, and are spared the work.
+    # A long text cannot be a number or a date, so it is truncated to save time.
     short = pc.utf8_slice_codeunits(words, 0, 400)
     texts = blanked(cells.normalised(short, "NFKC"), among(pc.utf8_lower(short), cells.NO_VALUE))
     if kind is None and texts.null_count == len(texts):
@@ -102,7 +102,7 @@ def _read(
 
 
 def as_numpy(values: pa.Array) -> np.ndarray:
-    """A typed column in NumPy. Gaps are NaN, NaT, or None in an array of objects."""
+    """A typed column in NumPy. Missing values are NaN, NaT, or None in an array of objects."""
     if values.type == TEXT:  # equal texts share one object
         encoded = values.dictionary_encode()
         words = np.array([*encoded.dictionary.to_pylist(), None], object)
@@ -122,7 +122,7 @@ def has_long_numbers(values: pa.Array) -> bool:
 
 
 def near_duplicates(words: list[str]) -> tuple[str, str] | None:
-    """Two categories that are probably one, typed in two ways."""
+    """The first two categories that are probably the same one spelt in two ways; or None."""
     seen: dict[str, str] = {}
     for word in words[:10_000]:
         if (first := seen.setdefault(loosely(word), word)) != word:

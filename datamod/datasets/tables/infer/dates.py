@@ -1,4 +1,4 @@
-"""Reading a column's distinct texts as dates. Times with an offset become UTC."""
+"""Parses a table column's distinct texts as dates. Times with an offset become UTC."""
 
 import re
 from contextlib import suppress
@@ -121,7 +121,7 @@ def _start_of_period(text: str) -> str:
 
 
 def parse_date(text: str | None, form: str) -> datetime | None:
-    """The date in a strptime format, or None. A week without a day begins on its first."""
+    """The date in a strptime format, or None. A week without a weekday gives its first day."""
     if re.search("%[VWU]", form) and not re.search("%[aAuwdj]", form):
         text, form = f"{text} {0 if '%U' in form else 1}", f"{form} %w"
     try:
@@ -149,7 +149,7 @@ def _digits(texts: pa.Array) -> np.ndarray:
 
 
 def _days(fields: dict[str, pa.Array], order: str) -> np.ndarray:
-    """The dates, or NaT where there is no such day. `order` counts only where the text is open."""
+    """The dates, or NaT for an invalid day. `order` applies only where the text is ambiguous."""
     a, b, c = (_digits(fields[name]).astype(np.int64) for name in "abc")
     name_a, name_b = (
         np.array(pc.index_in(fields[name], pa.array(_NAMES, TEXT)).fill_null(-1)) // 3 + 1
@@ -169,7 +169,7 @@ def _days(fields: dict[str, pa.Array], order: str) -> np.ndarray:
 
 
 def _time(fields: dict[str, pa.Array]) -> tuple[np.ndarray, np.ndarray]:
-    """The time since midnight in UTC, and whether a clock can show it."""
+    """The time since midnight in UTC, and a mask of the times that are valid."""
     hour, minute, second, hours, minutes = (
         _digits(fields[name]) for name in ("hour", "minute", "second", "hours", "minutes")
     )

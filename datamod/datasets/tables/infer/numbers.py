@@ -1,4 +1,4 @@
-"""Reading text as numbers and booleans. The functions take a column's distinct texts."""
+"""Parses a table column's distinct texts as numbers or booleans, and refuses ambiguous ones."""
 
 import re
 import unicodedata
@@ -28,8 +28,8 @@ _TIGHT_UNIT = r"^(?P<before>)(?P<number>[+-]?[\d.,]*\d)(?P<after>[kcm]?[gml]|lbs
 class Unclear(Exception):
     """A text that cannot be read, or can be read in two ways. `Sheet` makes the message.
 
-    `place` is its index, and `fault` completes "The cell ...". If it is nothing like the column's
-    kind, `strays` marks all such texts.
+    `place` is the text's index, `fault` completes "The cell ...", and `way_out` is advice. `strays`
+    is a mask of the texts that are nothing like the column's kind, such as words among numbers.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class Unclear(Exception):
 
 @dataclass
 class Style:
-    """How a column is written. Reading fills it in, and a checkpoint takes it to other files."""
+    """A column's number or date format. Parsing fills it in; checkpoints keep it for new data."""
 
     unit: str | None = None  # "" for bare numbers
     decimal: str | None = None
@@ -121,7 +121,8 @@ def numbers(
     """The texts as int64 or float64, or None if they are something else and not `declared`.
 
     `counts` says how often each text occurs. `decimal` is the mark that the settings give, and
-    `hints` are those seen elsewhere in the file. Raises `Unclear` for a stray or ambiguous text.
+    `hints` are the marks seen elsewhere in the file. Raises `Unclear` for a stray or ambiguous
+    text.
     """
     texts = pc.replace_substring_regex(pc.replace_substring(texts, "−", "-"), _DEBIT, r"-\1\2")
     texts, unit = _without_unit(texts)
@@ -169,7 +170,7 @@ def numbers(
 
 
 def is_mostly(fits: np.ndarray, present: np.ndarray, counts: np.ndarray) -> bool:
-    """Whether the texts that do not fit are slips, and not a sign of another kind of column."""
+    """Whether most texts fit, so that the others are typos and not another kind of column."""
     share = counts[fits].sum() / max(counts[present].sum(), 1)
     return bool(share >= 0.8 or (share >= 0.5 and (present & ~fits).sum() <= 2))
 
@@ -193,7 +194,7 @@ def _settle(texts: pa.Array, hints: frozenset[str], trained: str | None) -> str:
 
 
 def _without_unit(texts: pa.Array) -> tuple[pa.Array, str]:
-    """Takes off a currency or a unit, if every text has the same one."""
+    """The texts without their currency or unit, and that unit, if every text has the same one."""
     texts = pc.replace_substring_regex(texts, r"^-([$€£¥₹])", r"\1-")
     first = texts.drop_null()[:1]
     for pattern in (_UNIT, _TIGHT_UNIT):

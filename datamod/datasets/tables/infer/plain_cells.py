@@ -1,7 +1,7 @@
-"""A short cut for the few cells of a request: Python reads those that can mean only one thing.
+"""A fast path for serving: parses a request's few cells in Python if they are unambiguous.
 
 Arrow takes about a tenth of a millisecond for a column, and several for one of dates. All other
-cells are left to `columns.typed`, and a test holds the two to the same values.
+cells are left to `columns.typed`, and a test checks that both give the same values.
 """
 
 import re
@@ -55,7 +55,7 @@ def store_plain(
 
 
 def with_comma(cell: Cell) -> Cell:
-    """A number as text with a decimal comma, whose point would else be read as thousands."""
+    """Writes a float with a decimal comma, so that its point is not read as a thousands mark."""
     return str(cell).replace(".", ",") if isinstance(cell, float | Decimal) else cell
 
 

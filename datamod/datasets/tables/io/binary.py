@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from pyarrow.parquet import ColumnChunkMetaData
 
 STARTS = (b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")
-MAX_RATIO = 5000  # bytes in memory to bytes in the file, for a table of more than _ANY_RATIO
+MAX_RATIO = 5000  # the highest ratio of memory to file size, for a table over _ANY_RATIO bytes
 _ANY_RATIO = 1 << 30
-_SMALL_FILE = 8 << 20  # above it, MAX_RATIO allows more than most machines have
-_BATCH_ROWS = 4096  # a header does not tell how long repeated texts are
+_SMALL_FILE = 8 << 20  # for a larger file, MAX_RATIO allows more memory than most machines have
+_BATCH_ROWS = 4096  # a cap, because the metadata hides the size of dictionary-encoded text
 _CELL_BYTES = 8
-_ROW_BYTES = 64  # for its number, its label and its place in the split
+_ROW_BYTES = 64  # memory for a row's number, label and index in its split
 _PACKED_BUFFER = re.compile(rb"\x28\xb5\x2f\xfd|\x04\x22\x4d\x18")  # Zstandard or LZ4
 
 
@@ -94,7 +94,7 @@ def _read_parquet(data: bytes, path: Path) -> pa.Table:
     cells = sum(map(_stated_bytes, chunks))
     _check_size(max(unpacked, cells) + about.num_rows * _ROW_BYTES, data, path)
     require_memory(unpacked, path, FEWER_ROWS)
-    if len(data) <= _SMALL_FILE:  # the header does not tell how long the repeated texts are
+    if len(data) <= _SMALL_FILE:  # the metadata hides the size of dictionary-encoded text
         texts = list({c.path_in_schema for c in chunks if c.physical_type == "BYTE_ARRAY"})
         if texts:
             encoded = parquet.ParquetFile(pa.BufferReader(data), read_dictionary=texts).read(texts)
@@ -109,7 +109,7 @@ def _stated_bytes(chunk: "ColumnChunkMetaData") -> int:
 
 
 def _read_arrow(data: bytes, path: Path) -> pa.Table:
-    if len(data) <= _SMALL_FILE:  # Arrow has no way to ask, but each buffer follows its own size
+    if len(data) <= _SMALL_FILE:  # Arrow has no API for this, but a buffer's size precedes it
         starts = (found.start() for found in _PACKED_BUFFER.finditer(data, 8))
         sizes = (int.from_bytes(data[at - 8 : at], "little") for at in starts if at % 8 == 0)
         _check_size(sum(size for size in sizes if size < 1 << 40), data, path)
@@ -131,7 +131,7 @@ def _validated(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _full_size(column: pa.ChunkedArray) -> int:
-    """About the bytes that it takes once each row has its own copy of its value."""
+    """About the bytes that the column takes once its dictionary is decoded."""
     size = len(column) * _CELL_BYTES
     kind = column.type.value_type if pa.types.is_dictionary(column.type) else None
     if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):

@@ -20,9 +20,9 @@ from datamod.errors import ConfigError
 
 MAX_ROW_BYTES = 64 << 20
 MAX_UNPACKED = 16 << 30
-MAX_RATIO = 500  # unpacked to packed bytes, for a file that unpacks to more than _ANY_RATIO
+MAX_RATIO = 500  # the highest compression ratio of a file that unpacks to over _ANY_RATIO bytes
 _ANY_RATIO = 256 << 20
-_USUAL_RATIO = 20  # a file that unpacks to more is measured before any more of it is kept
+_USUAL_RATIO = 20  # above this ratio, the unpacked size is checked before reading on
 _BLOCK = 1 << 22
 FEWER_ROWS = "Save fewer rows or columns; a table is read into memory."
 UNREADABLE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)

@@ -89,7 +89,7 @@ def search_root(path: Location | None) -> Path:
 
 
 def _search(given: Path) -> tuple[list[Path], list[Path]]:
-    """The files that hold rows, and those that only look so."""
+    """The files that hold rows, and the matching files that are left out."""
     if given.is_file():
         return [given], []
     root = search_root(given)
@@ -110,7 +110,7 @@ def _search(given: Path) -> tuple[list[Path], list[Path]]:
         return any(is_private(folder, file) and folder not in named for folder in folders)
 
     found = [file for file in matches if not in_private_folder(file)]
-    if given.is_dir():  # beside other tables, a workbook or a .json file describes them
+    if given.is_dir():  # beside other tables, a workbook or a .json file counts as metadata
         found = [file for file in found if not is_workbook(file)] or found
         found = [file for file in found if suffix(file) != ".json"] or found
     found = live_files([file for file in found if not is_private(file.name, file)] or found, root)
@@ -121,9 +121,10 @@ def _search(given: Path) -> tuple[list[Path], list[Path]]:
 
 
 def is_private(name: str, file: Path) -> bool:
-    """Whether `name`, the file's own or one of its folders', marks it as no part of the table.
+    """Whether `name`, of the file or of a folder above it, marks it as no part of the table.
 
-    For Parquet any leading _ does, as in pyarrow. Other files are often named after ids.
+    For Parquet any leading _ does, as in pyarrow. Not so for other formats, whose files are often
+    named after ids.
     """
     if _JOB_NAME.fullmatch(name):
         return True

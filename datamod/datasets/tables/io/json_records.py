@@ -51,7 +51,7 @@ def read_json(data: bytes, path: Path, notes: list[str], keeps_json: bool = Fals
 
 def _with_whole_characters(data: bytes, path: Path, notes: list[str]) -> bytes:
     """The data with U+FFFD for each lone surrogate, as where a text was cut inside an emoji."""
-    escapes = data.replace(b"\\\\", b"  ")  # an escaped backslash begins none
+    escapes = data.replace(b"\\\\", b"  ")  # an escaped backslash starts no escape sequence
     halves = [found.span() for found in _HALF_CHARACTER.finditer(escapes)]
     if not halves:
         return data
@@ -68,7 +68,7 @@ def _with_whole_characters(data: bytes, path: Path, notes: list[str]) -> bytes:
 
 def _through_arrow(data: bytes, longest: int) -> pa.Table | None:
     """The table, or None where Python must parse: for mixed types, long numbers and faults."""
-    if re.search(rb"\n\s{0,8}null", b"\n" + data):  # in place of a record, this can crash Arrow
+    if re.search(rb"\n\s{0,8}null", b"\n" + data):  # null in place of a record can crash Arrow
         return None
     reading = pyarrow.json.ReadOptions(block_size=min(max(1 << 22, 2 * longest), 2 * MAX_ROW_BYTES))
     try:
@@ -114,7 +114,7 @@ def from_records(records: list[Cell], rows: np.ndarray, path: Path, keeps_json: 
             )
         if keeps_json:
             record |= {k: json.dumps(v) for k, v in record.items() if _lists_records(v)}
-    # Of a key "a.b" and a nested a.b, checkpoints know the later one by that name.
+    # If both a key "a.b" and a nested a.b exist, the later keeps the name, as checkpoints expect.
     found = list(_columns(records, ""))
     latest = dict(found)
     earlier = [(name, values) for name, values in found if latest[name] is not values]
@@ -151,7 +151,7 @@ def _as_text(value: Cell) -> str | None:
 
 
 def _check_nesting(data: bytes, path: Path) -> None:
-    """Refuses deep nesting before any parser runs, as it would overflow their stacks."""
+    """Refuses deep nesting before any parser runs, because it would overflow the stack."""
     bare = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NO_STRUCTURE)
     marks = np.frombuffer(bare, np.uint8)
     steps = np.zeros(len(marks), np.int8)

@@ -28,7 +28,7 @@ def short_names(files: Sequence[Path]) -> list[str]:
 
 
 def only_part_column(found: list[str], taken: Iterable[str | None]) -> str | None:
-    """The one of the `found` columns that gives the parts; None if any is `taken` for other use."""
+    """The column of `found` that gives the splits; None if any is `taken` for another use."""
     if not found or set(taken).intersection(found):
         return None
     if len(found) > 1:

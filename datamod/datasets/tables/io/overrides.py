@@ -1,10 +1,11 @@
-"""Settings in messages, written so that they pass through a shell and Hydra as they are."""
+"""Formats the overrides that error messages suggest, so that they can be pasted into a shell."""
 
 import re
 import shlex
 from collections.abc import Iterable
 
-_NOT_TEXT = ("true", "false", "null", "nan", "inf")  # to Hydra, unless they are quoted
+# Hydra parses these words unless they are quoted.
+_NOT_TEXT = ("true", "false", "null", "nan", "inf")
 
 
 def list_override(key: str, items: Iterable[object]) -> str:

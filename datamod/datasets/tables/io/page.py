@@ -1,4 +1,4 @@
-"""One file's columns, before they are joined with the other files'."""
+"""`Page`: the columns of one table file, before all files are joined into a `Sheet`."""
 
 import json
 import re
@@ -18,7 +18,7 @@ from datamod.datasets.tables.infer.columns import kind_of
 from datamod.errors import ConfigError
 
 MAX_COLUMNS = 100_000
-UNNAMED = "unnamed_"  # and its position: the name of a column without one
+UNNAMED = "unnamed_"  # a column without a name gets this prefix and its position
 
 
 @dataclass
@@ -30,12 +30,12 @@ class Page:
     columns: list[pa.ChunkedArray]
     rows: np.ndarray  # each row's number, as a spreadsheet or an editor counts it
     notes: list[str] = field(default_factory=list)
-    is_sparse: bool = False  # a column that it lacks is empty, as in JSON
+    is_sparse: bool = False  # a column that the file lacks counts as empty, as in JSON
     decimals: frozenset[str] = frozenset()  # the decimal marks that the file gives reason to expect
-    part: str = ""  # train, val or test, if the files come in parts
-    corrected: bool = False  # release 0.1 read other rows from it, or put them in another part
+    part: str = ""  # train, val or test, if the files are divided into splits
+    corrected: bool = False  # release 0.1 read other rows from it, or put them in another split
     class_names: dict[str, list[Cell]] = field(default_factory=dict)  # of columns of class numbers
-    tag_names: dict[str, list[Cell]] = field(default_factory=dict)  # of columns of lists of those
+    tag_names: dict[str, list[Cell]] = field(default_factory=dict)  # for lists of class numbers
     partition_names: list[str] = field(default_factory=list)  # columns that its folders give
 
 
@@ -53,7 +53,7 @@ def page_of(path: Path, table: pa.Table, rows: np.ndarray, is_sparse: bool) -> P
 
 
 def with_own_names(page: Page) -> Page:
-    """The page with tidy, distinct column names, less its copied and blank unnamed columns."""
+    """The page with tidy, distinct column names, without duplicate or blank unnamed columns."""
     columns: dict[str, pa.ChunkedArray] = {}
     written = set(page.names)
     for place, (name, column) in enumerate(zip(page.names, page.columns)):

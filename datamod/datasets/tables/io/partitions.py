@@ -1,4 +1,4 @@
-"""Columns that are written in the names of folders, as in year=2024/part-0.parquet."""
+"""Hive-style partition columns, which folders' names give, as in year=2024/part-0.parquet."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The pages of a table's files, joined into named columns of untyped cells."""
+"""Joins a table's files (one `Page` each) into named columns whose text is not yet parsed."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -28,9 +28,9 @@ class RawSheet(Names):
     def __init__(self, pages: list[Page]) -> None:
         super().__init__(_column_names(pages))
         self._pages = pages
-        self._where: Callable[[int], str] | None = None  # in place of the file and row
-        self._row_parts: np.ndarray | None = None  # as in `Origins`
-        self._lacking: dict[str, Path] = {}  # columns that a held-out part is without
+        self._where: Callable[[int], str] | None = None  # names a row in messages, if it is set
+        self._row_parts: np.ndarray | None = None  # each row's split, if a column gives it
+        self._lacking: dict[str, Path] = {}  # columns that a val or test file lacks, and that file
         self._pieces = [self._aligned(page) for page in pages]
         self._starts = np.cumsum([0, *(len(page.rows) for page in pages)])
         self.partition_names = pages[0].partition_names
@@ -50,7 +50,7 @@ class RawSheet(Names):
             pieces[name] = pa.chunked_array([values[int(start) : int(stop)]])
 
     def raw(self, name: str) -> pa.Array:
-        """The column as the files have it, with no text read as a number, a date or a gap."""
+        """The column as the files have it, with no text read as a number, a date or a null."""
         pieces = [plain(page[name]) for page in self._pieces]
         try:
             tables = [pa.table({name: piece}) for piece in pieces]
@@ -137,7 +137,7 @@ class RawSheet(Names):
         if page.is_sparse and lacks:
             page.notes.append(f"{page.path.name} has no values for {', '.join(lacks[:10])}.")
             pieces, lacks = pieces | dict.fromkeys(lacks, gaps), []
-        if _is_held_out(page):  # it may lack the label, and its further columns are of no use
+        if _is_held_out(page):  # a val or test file may lack the label; extra columns are dropped
             self._lacking |= dict.fromkeys(lacks, page.path)
             pieces, lacks = {name: pieces.get(name, gaps) for name in self.names}, []
         if pieces.keys() != self._exact or not is_whole:

@@ -27,8 +27,8 @@ def read_sheet(
 ) -> Sheet:
     """The sheet of `path`: a file, a glob or a folder, or the listed files of `option.path`.
 
-    With `keeps_json`, JSON's lists of records stay text. One type for all of them would reorder
-    their keys, and change numbers and dates.
+    With `keeps_json`, JSON's lists of records stay text. One Arrow type for all of them would
+    reorder their keys, and change numbers and dates.
     """
     if isinstance(path, list):
         found, searched = list(map(Path, path)), option.path
@@ -47,7 +47,7 @@ def read_sheet(
 def read_pages(
     found: list[Path], searched: Location | None, read: Callable[[Path], Page]
 ) -> list[Page]:
-    """The pages that have rows, from train to test. `searched` is the path that led to them."""
+    """A `Page` for each file with rows, from train to test. `searched` is the user's path."""
     notes: list[str] = []
     pages = [replace(read(file), part=part) for file, part in sort_into_parts(found, notes).items()]
     if pages := [page for page in pages if len(page.rows)]:

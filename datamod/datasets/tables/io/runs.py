@@ -25,11 +25,11 @@ Parsed = TypeVar("Parsed")
 
 class LineRun(NamedTuple):
     data: bytes  # whole lines, which end in \n alone
-    before: int  # the lines above it
+    before: int  # the number of earlier lines in the file
     progress: float  # its share of the file, in bytes on the disk
 
     def read(self, parse: Callable[[bytes], Parsed]) -> Parsed:
-        """`parse(data)`, but an error has the number that its line has in the file."""
+        """`parse(data)`, with the line numbers in errors counted from the start of the file."""
         try:
             return parse(self.data)
         except ConfigError:
@@ -38,7 +38,7 @@ class LineRun(NamedTuple):
 
 
 def line_runs(path: Path, encoding: str | None, notes: list[str]) -> Iterator[LineRun]:
-    """Yields a file's lines in runs of UTF-8. One in UTF-16 or UTF-32 is decoded whole first."""
+    """Yields a file's lines in runs of UTF-8. UTF-16 and UTF-32 are decoded whole first."""
     if not _has_plain_line_ends(encoding or json.detect_encoding(_start(path)[0])):
         data = content.as_utf8(content.read_bytes(path)[0], path, encoding, notes)
         scale, text = path.stat().st_size / max(len(data), 1), io.BytesIO(data)
@@ -51,7 +51,7 @@ def line_runs(path: Path, encoding: str | None, notes: list[str]) -> Iterator[Li
 
 
 def page_runs(path: Path, option: TabularOptions) -> Iterator[tuple[Page, float]]:
-    """Yields a table as pages, each with its bytes on the disk. CSV or a JSON array is one."""
+    """Yields a table in pieces, each with its size on disk. CSV and JSON arrays come whole."""
     start, suffix = _start(path)
     size, is_packed = path.stat().st_size, suffix != path.suffix.lower()
     is_json = suffix in files.JSON_SUFFIXES or re.match(rb'\s*\{\s*"', start)
@@ -82,7 +82,7 @@ def _binary_runs(path: Path) -> Iterator[tuple[Page, float]]:
 
 
 def _start(path: Path) -> tuple[bytes, str]:
-    """Its first bytes, unpacked, and the suffix of what was packed."""
+    """A file's first bytes, decompressed, and the suffix that tells their format."""
     with content.opened(path) as (file, name, _):
         return file.read(4096), files.suffix(name)
 

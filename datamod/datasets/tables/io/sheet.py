@@ -51,7 +51,7 @@ _CLASS_NAMES = b"class_names"  # in an Arrow field's metadata
 
 
 def class_field(name: str, names: Sequence[Cell], kind: pa.DataType | None = None) -> pa.Field:
-    """The Arrow field of a column of class numbers, or of lists of them, with their names."""
+    """The Arrow field of a column of class numbers, or of lists of them, with class names."""
     return pa.field(name, kind or pa.int64(), metadata={_CLASS_NAMES: json.dumps(list(names))})
 
 
@@ -157,7 +157,7 @@ class Sheet(RawSheet):
         return self._typed[name, kind]
 
     def read(self, name: str, kind: ColumnKind | None) -> pa.Array:
-        """As `values`, without keeping the result."""
+        """As `values`, without caching the result."""
         raw = self.raw(name)
         try:
             values = typed(raw, kind, self._spelling, self._styles.setdefault(name, Style()))
@@ -182,7 +182,7 @@ class Sheet(RawSheet):
     def stray_words(self, strays: Sequence[Stray]) -> StrayWords:
         """The error for words among numbers or dates, with the settings that would mend it."""
         missing = self._spelling.missing
-        if missing is None:  # a list replaces the usual words, so it must repeat those in use
+        if missing is None:  # dataset.missing replaces the defaults, so offer those in use too
             missing = sorted(self._usual_gaps - {""})
         return stray_words_error(strays, missing, self._categorical())
 
@@ -213,7 +213,7 @@ class Sheet(RawSheet):
             self.notes.append(note)
 
     def is_as_written(self, name: str) -> bool:
-        """Whether the settings or a checkpoint say that each of its texts is a category."""
+        """Whether the settings or a checkpoint make each of the column's texts a category."""
         return self._is_fitted or self.declared.get(name) == "categorical"
 
     def drop_override(self, names: Sequence[str]) -> str:
@@ -232,11 +232,11 @@ class Sheet(RawSheet):
             )
 
     def column(self, key: str, name: FieldName) -> np.ndarray:
-        """A column as a NumPy array. Gaps are NaN, NaT, or None in an array of objects."""
+        """A column as a NumPy array. Missing values are NaN, NaT, or None among objects."""
         return as_numpy(self.single(key, self.find(key, name)))
 
     def numbers(self, key: str, name: str) -> np.ndarray:
-        """A column as float64, with NaN for gaps. A cell that is no number is refused."""
+        """A column as float64, with NaN where missing. Refuses a cell that is no number."""
         self.require_in_all_parts(name)
         if kind_of(values := self.values(name)) not in ("numeric", "boolean"):
             values = self.single(key, name, "numeric")

@@ -1,4 +1,4 @@
-"""Words among numbers or dates: one message for all such columns, with the settings that help."""
+"""The error for words in columns of numbers or dates, with the settings that would fix it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,15 +6,15 @@ from typing import NamedTuple
 from datamod.datasets.tables.io.overrides import list_override
 from datamod.errors import ConfigError
 
-_MAX_COLUMNS = 30  # that get a line each
-_MAX_WORDS = 50  # that are offered as dataset.missing
+_MAX_COLUMNS = 30  # columns that get a line each in the message
+_MAX_WORDS = 50  # the most words that the message offers for dataset.missing
 
 
 class Stray(NamedTuple):
     """The words in one column of numbers or dates."""
 
     column: str
-    first: str  # a sentence on the first of them
+    first: str  # the message about the first such word
     words: list[str]
     is_declared: bool  # the settings or a checkpoint have fixed the column's kind
     in_first_row: bool
@@ -27,7 +27,7 @@ class StrayWords(ConfigError):
 def stray_words_error(
     strays: Sequence[Stray], missing: list[str], categorical: list[str]
 ) -> StrayWords:
-    """One error for all `strays`. The settings that it offers keep `missing` and `categorical`."""
+    """One error for all `strays`. Its advice extends the current `missing` and `categorical`."""
     lines = [stray.first for stray in strays[:_MAX_COLUMNS]]
     if len(strays) > _MAX_COLUMNS:
         lines.append(f"{len(strays) - _MAX_COLUMNS:,} more columns have such cells.")

@@ -35,7 +35,7 @@ def read_workbook(data: bytes, path: Path, option: TabularOptions) -> Page:
         is_opendocument = data.startswith(b"PK") and "content.xml" in _checked_members(data, path)
         with CalamineWorkbook.from_filelike(io.BytesIO(data)) as book:
             sheet = _choose_sheet(book, path, option.sheet)
-            merges = None if is_opendocument else sheet.merged_cell_ranges  # calamine has none
+            merges = None if is_opendocument else sheet.merged_cell_ranges  # not given for .ods
             text = _as_csv(sheet, merges or [], option.decimal == "comma")
     except (CalamineError, *content.UNREADABLE) as error:
         raise ConfigError(

@@ -17,7 +17,7 @@ _STATISTIC = r"Sum|SUM|Average|AVERAGE|Mean"  # in a narrow table these are like
 
 
 def find_footer(table: pa.Table, rows: np.ndarray, path: Path, notes: list[str]) -> int:
-    """How many of the last rows are no data. `rows` are their numbers in the file."""
+    """How many of the last rows are a footer. `rows` are the rows' numbers in the file."""
     end = len(table)
     while end > max(2, len(table) - 10) and (word := _footer_word(table, rows, end - 1)):
         end -= 1
@@ -34,7 +34,7 @@ def find_footer(table: pa.Table, rows: np.ndarray, path: Path, notes: list[str])
 
 
 def _first_subtotal(table: pa.Table) -> int | None:
-    """The place of Subtotal, of North Total below North, or of a Total unlike the samples."""
+    """The index of the first subtotal row: Subtotal, North Total below North, or a bare Total."""
     cells = table.column(0)
     for place in np.flatnonzero(matches(cells, _SUBTOTAL)).tolist():
         word, above = cells[place].as_py(), cells[place - 1].as_py() if place else None
@@ -47,7 +47,7 @@ def _first_subtotal(table: pa.Table) -> int | None:
 
 
 def _has_only_figures(table: pa.Table, place: int) -> bool:
-    """Whether the row has no further word, and either the row above has or its numbers are sums."""
+    """Whether a row lacks words after its first cell, unlike the row above, or holds the sums."""
     above, own = (
         any(re.search(r"[^\W\d]", column[row].as_py()) for column in table.columns[1:])
         for row in (max(place - 1, 0), place)
@@ -56,7 +56,7 @@ def _has_only_figures(table: pa.Table, place: int) -> bool:
 
 
 def _is_sum(table: pa.Table, place: int) -> bool:
-    """Whether each of its numbers is the sum of those above it."""
+    """Whether each number in the row at `place` is the sum of the numbers above it."""
     with suppress(pa.ArrowInvalid):
         columns = [np.array(each[: place + 1].cast(pa.float64())) for each in table.columns[1:]]
         return place > 1 and all(np.isclose(each[:-1].sum(), each[-1], 1e-3) for each in columns)

@@ -1,4 +1,4 @@
-"""Finding the delimiter and the header from the first rows of delimited text."""
+"""Guesses the layout of a CSV file from its first rows: delimiter, header and decimal mark."""
 
 import csv
 import io
@@ -15,9 +15,9 @@ from datamod.errors import ConfigError
 CellRows = list[list[str]]
 DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|", "space": " "}
 _HEAD_ROWS = 200
-_MAX_LEVELS = 6
-_MIN_ROWS = 6  # in fewer, a category that comes only once is nothing odd
-_FIGURE = re.compile(r"[+-]?[.,]?\d[\d.,:/T Z+-]*([eE][+-]?\d+)?")  # a number or a date
+_MAX_LEVELS = 6  # rows of a multi-level pandas header
+_MIN_ROWS = 6  # in fewer rows, a category that occurs only once is no sign of a header
+_FIGURE = re.compile(r"[+-]?[.,]?\d[\d.,:/T Z+-]*([eE][+-]?\d+)?")  # a "figure": a number or a date
 
 
 def first_lines(data: bytes, skip: int) -> str:
@@ -46,7 +46,7 @@ def find_delimiter(head: str, suffix: str, skip: int) -> str:
             return 0
         count, width = max((count, width) for width, count in counts.items())
         doubt = 0.0
-        # A header that is not cut belongs to one column, whose cells hold the character.
+        # A header with fewer cells suggests that the character is just text inside the cells.
         if widths[0] < width:
             doubt += 0.3
         if _splits_quotes(head, delimiter):
@@ -72,7 +72,7 @@ def _splits_quotes(head: str, delimiter: str) -> bool:
 
 
 def find_header(rows: CellRows) -> int:
-    """The place of the first row that is not a title."""
+    """The index of the header: the first row that is not a title."""
     filled = [sum(map(bool, row)) for row in rows]
     body = [row for row in rows if any(row)]
     if not body:
@@ -116,7 +116,7 @@ def _has_names(row: list[str], figures: list[int]) -> bool:
 
 
 def require_names(rows: CellRows, path: Path, number: int) -> None:
-    """Refuses a first row that looks like the rows below it."""
+    """Refuses a header row that looks like data."""
     header, body = rows[0], [row for row in rows[1:] if any(row)]
     cells = [header[place] for place in _figure_columns(body) if place < len(header)]
     cells = [cell for cell in cells if cell.lower() not in NO_VALUE]
@@ -134,7 +134,7 @@ def require_names(rows: CellRows, path: Path, number: int) -> None:
 
 
 def pandas_header_rows(rows: CellRows) -> int | None:
-    """How many rows a header of several levels has. pandas ends it with the index's name alone."""
+    """The row count of a pandas multi-level header, whose last row has only the index's name."""
     first = next(place for place, row in enumerate(rows) if any(row))
     for place, row in enumerate(rows[first : first + _MAX_LEVELS], first):
         if not any(row) or _FIGURE.fullmatch(row[0]):
@@ -165,12 +165,12 @@ def joined_names(rows: CellRows) -> list[str]:
 
 
 def has_only_dashes(row: list[str]) -> bool:
-    """Whether it is a row of units for columns that have none."""
+    """Whether the row has only dashes, as a row of units does for columns without a unit."""
     return len(row) > 1 and any(row) and not "".join(row).strip("-–—")
 
 
 def has_units(rows: CellRows) -> bool:
-    """Whether the row below the header has words over the figures, and nothing elsewhere."""
+    """Whether the second row holds units: words in numeric columns, and nothing elsewhere."""
     figures = set(_figure_columns([row for row in rows[2:] if any(row)]))
     units = {place: cell for place, cell in enumerate(rows[1] if figures else ()) if cell}
     return len(units) > 1 and all(
@@ -181,7 +181,10 @@ def has_units(rows: CellRows) -> bool:
 
 
 def second_header_word(table: pa.Table) -> str | None:
-    """A word of the first row, if that row has no figures, and none of the usual categories."""
+    """A word that shows the first row to be a second header; or None.
+
+    Such a row has no numbers or dates, and none of the categories that occur below it.
+    """
     if len(table) <= _MIN_ROWS:
         return None
     head = [column[:_HEAD_ROWS].to_pylist() for column in table.columns]

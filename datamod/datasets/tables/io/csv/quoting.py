@@ -1,4 +1,4 @@
-"""Whether the quotation marks in delimited text enclose cells."""
+"""Decides whether the quotation marks in a CSV or TSV file enclose cells, or are just text."""
 
 import re
 from pathlib import Path

@@ -50,7 +50,7 @@ class _CsvReader:
         self.notes: list[str] = []
         self.guesses_header = option.header is None and option.header_rows is None
         self.corrected = False
-        self.empty = 0  # rows that were left out as such
+        self.empty = 0  # the number of empty rows that were left out
         self.start = option.skip_rows or 0  # the rows above `head`, and later above the data
         head = layout.first_lines(data, self.start)
         self.delimiter = layout.DELIMITERS.get(option.delimiter or "", option.delimiter or "")
@@ -133,7 +133,7 @@ class _CsvReader:
         return self.head[0]
 
     def _through_arrow(self, width: int) -> pa.Table | None:
-        """The rows, or None unless the file is regular, as Arrow passes over faults in quoting."""
+        """The rows, or None for an irregular file, because Arrow ignores faults in quoting."""
         has_quotes = self.quoted and b'"' in self.data
         if has_quotes and not quotes_pair_up(self.data, self.delimiter, padded=False):
             return None
@@ -194,9 +194,9 @@ class _CsvReader:
             ) from None
 
     def _even_rows(self, width: int) -> Iterator[tuple[int, list[str]]]:
-        """Rows of `width` cells. Others must be empty, or else part of the footer."""
+        """Yields the rows of `width` cells. Any other row must be empty or part of the footer."""
         odd: tuple[int, list[str]] | None = None
-        is_remark = False  # whether the odd row is one
+        is_remark = False  # whether `odd`, the first row of another width, is a remark
         since, last = 0, self.start  # rows from the odd one on; the last row with content
         for number, row in self._records():
             if not "".join(row).strip():
