@@ -1,4 +1,4 @@
-"""Stacking the values of one field, with torch's results."""
+"""Stacking the values of one field, with the same results as torch's default collate."""
 
 from array import array
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ _dtype_of = attrgetter("dtype")
 
 
 def stack_tensors(values: Sequence[torch.Tensor], collate_fn_map: object = None) -> torch.Tensor:
-    """`torch.stack`, into the batch's memory if there is any. The signature is torch's."""
+    """`torch.stack`, into any memory reserved for the batch. It has torch's collate signature."""
     first = values[0]
     if first.is_nested or first.layout is not torch.strided:
         raise RuntimeError(
@@ -33,7 +33,7 @@ def stack_tensors(values: Sequence[torch.Tensor], collate_fn_map: object = None)
     room = reserve(first.nbytes * len(values)) if is_plain else None
     if room is None or set(map(type, values)) != {torch.Tensor}:
         return torch.stack(tuple(values))
-    if len(set(map(_dtype_of, values))) > 1:  # torch promotes them, but not with `out`
+    if len(set(map(_dtype_of, values))) > 1:  # torch promotes dtypes, but not with `out`
         return torch.stack(tuple(values))
     out = tensor_in(room, (len(values), *first.shape), first.dtype)
     try:
@@ -72,7 +72,7 @@ Stacker = Callable[..., Batch]
 OURS: dict[Stacker | None, Stacker] = {
     collate_ints: stack_ints,
     collate_tensors: stack_tensors,
-    stack_tensors: stack_tensors,  # which workers register
+    stack_tensors: stack_tensors,  # workers put this in torch's registry
     collate_arrays: stack_arrays,
 }
 
@@ -118,7 +118,7 @@ def stack(values: Sequence[Sample], path: Path) -> Batch:
 def mismatch(
     values: Sequence[Sample], path: Path, other: int, size: Callable[[Sample], object]
 ) -> Exception:
-    """The error for a field whose `size` in sample number `other` differs from the first one's."""
+    """The error for a field whose `size` in sample number `other` differs from sample 0."""
     rule = _EQUAL_LISTS if size is len else _EQUAL_TENSORS
     error = RuntimeError(
         f"Cannot stack {name(path)}: its size is {size(values[0])} in one sample and "

@@ -5,7 +5,7 @@ import torch
 
 from datamod.sources.ragged import ArrayOrTensor
 
-IGNORED = -100  # the label that torch's losses pass over
+IGNORED = -100  # the default `ignore_index` of torch's losses
 TOKEN_MASKS = {  # Hugging Face's names, and what stands for padding in each
     "attention_mask": 0,
     "decoder_attention_mask": 0,
@@ -15,11 +15,11 @@ TOKEN_MASKS = {  # Hugging Face's names, and what stands for padding in each
     "special_tokens_mask": 1,
     "token_type_ids": 0,
 }
-_LOOKED_AT = 1 << 14  # items, as a whole column may be given
+_LOOKED_AT = 1 << 14  # the most items to inspect, because `values` may be a whole column
 
 
 def holds_ignored(values: ArrayOrTensor) -> bool:
-    """Whether these are labels of which some are -100. A signal has other negative values too."""
+    """Whether `values` look like labels with -100. Other negative values mean that they are not."""
     if not (_are_signed_integers(values) and len(values)):
         return False
     head = values[:_LOOKED_AT]
@@ -37,7 +37,7 @@ def safe_fill(field: str, values: ArrayOrTensor, fill: float) -> float:
 
 
 def _are_signed_integers(values: ArrayOrTensor) -> bool:
-    """Whether it is a 1-D array of them on the CPU. A look at a GPU's values would wait for it."""
+    """Whether `values` is a 1-D CPU array of signed ints. Reading GPU values would force a sync."""
     if isinstance(values, torch.Tensor):
         is_signed = values.is_cpu and values.dtype in (torch.int16, torch.int32, torch.int64)
     else:

@@ -52,7 +52,7 @@ class Packed(NamedTuple):
 class SequenceCollate(Collate):
     """Finds the sequence fields, flattens and truncates them, and stacks the other fields.
 
-    The engine passes `combine` gathered fields too: a stacked tensor, or a `Flat`.
+    On the loader's fast path, `combine` gets each field whole: as a stacked tensor, or a `Flat`.
     """
 
     tuple_type = tuple
@@ -129,12 +129,12 @@ class Pad(SequenceCollate):
         mask: each padded field becomes a `Padded` that has a mask.
         lengths: each padded field becomes a `Padded` that has the lengths.
         fields: the names or positions of the fields to pad. By default, all that have an axis.
-        axis: the one of a sample that varies, such as -1 for [channels, time]; or a mapping from
+        axis: the axis of a sample that varies, such as -1 for [channels, time]; or a mapping from
             field to axis, with 0 for the rest.
     """
 
     takes_gathered = True
-    declared: Mapping[str, float] = {}  # fields' own values, which only a mapping overrules
+    declared: Mapping[str, float] = {}  # fields' own padding values; a mapping overrides them
     unmasked: Collection[str] = ()  # the fields that `mask` is not meant for
 
     def __init__(
@@ -224,7 +224,7 @@ class Pad(SequenceCollate):
         """What this field is padded with: `value_for`, unless that would spoil a mask or labels."""
         fill = self.value_for(field := dotted(path))
         is_named = isinstance(self.value, dict) and field in self.value
-        # A reader that says nothing declares 0. A mask or lengths tell padding from real items.
+        # A declared 0 is only a reader's default. With a mask or lengths, any padding is safe.
         is_clear = is_named or self.declared.get(field) or self.masks(path) or self.lengths
         if not is_clear and (safe := safe_fill(field, values, fill)) != fill:
             return safe

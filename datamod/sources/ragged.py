@@ -43,7 +43,7 @@ def flatten(rows: Sequence[Sample]) -> Flat:
 
 
 def prefer_numpy(values: ArrayOrTensor) -> ArrayOrTensor:
-    """A NumPy view if one can be had: NumPy indexes faster, and knows the uint16 of tokens."""
+    """A NumPy view if possible: NumPy indexes faster, and supports uint16 token ids."""
     if type(values) is torch.Tensor and values.is_cpu and not values.requires_grad:
         with suppress(TypeError, RuntimeError):
             return values.numpy()

@@ -1,4 +1,4 @@
-"""The fast path: a batch of array-backed data, read with one call for each column."""
+"""The fast path, called a "gather": reading a batch from arrays with one call for each column."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -26,8 +26,8 @@ class Gather:
     batch: Callable[[Indices], Batch]  # from rows to their collated batch
     row_bytes: float
     on_disk: bool
-    guards: list[Guard]  # it is valid only while all of these return True
-    # From a [batches, batch size] array of rows to their batches, each read only when asked for.
+    guards: list[Guard]  # the reader is valid only while all of these checks return True
+    # From a [batches, batch size] array of rows to their batches, each read lazily.
     run: Callable[[Indices], Iterator[Batch]] | None = None
     may_draw: bool = False  # whether it runs a user's collate, whose random draws need a seed
 
@@ -51,7 +51,7 @@ def compile_gather(spec: FetchSpec) -> Gather:
             fields = [(path, column.take(rows)) for path, column in columns.items()]
             return assemble(iter(collate.combine(fields)))
 
-        # `padded_run` stands in for Pad's own `combine`, and so for no subclass's.
+        # `padded_run` replaces `Pad.combine`, so it would bypass a subclass's override.
         if type(collate) is collates.Pad and _pads_each_alone(collate, columns):
             run = _tree_runner(tree, tuple, partial(_padder, collate))
     return Gather(
@@ -77,7 +77,7 @@ def _through(
 
 
 def gatherable_columns(spec: FetchSpec, guards: list[Guard]) -> tuple[Tree, Indices | None]:
-    """The dataset's columns, and a Subset's rows in them. Raises `NotArrays` with any obstacle."""
+    """The dataset's columns, and any Subset's rows. Raises `NotArrays` if a gather cannot work."""
     if spec.stream:
         raise NotArrays("the dataset is a stream")
     if not spec.batched:

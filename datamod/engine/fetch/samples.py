@@ -1,7 +1,7 @@
 """Reading and collating one batch of a map-style dataset.
 
-Every executor and worker has a `Fetcher`. The path from `MapFetcher.collated` on runs for each
-batch, and a small batch takes only 50 µs, so whatever can be is looked up once for the epoch.
+Every inline executor and worker has a `Fetcher`. `MapFetcher.collated` and what it calls run for
+each batch, and a small batch takes only 50 µs, so lookups are done once an epoch where possible.
 """
 
 from collections.abc import Iterator, MutableSequence, Sequence
@@ -38,7 +38,7 @@ from datamod.sources.columns import Guard, NotArrays, subset_guard
 from datamod.sources.views import UserDataset
 from datamod.sources.wrappers import name_of, reads_like
 
-NO_SAMPLE = -1
+NO_SAMPLE = -1  # in `Fetcher.note`: no sample is being read
 _LISTED = 64  # the most keys that an error message lists
 _INT64 = np.dtype(np.int64)
 Place = Literal["inline", "thread", "process"]  # where batches are made
@@ -78,8 +78,8 @@ class BatchTransform:
 class Fetcher:
     """The base of the classes that read, collate and transform one batch at a time.
 
-    `note[0]` holds the index, within the batch, of the sample being read, so that the parent can
-    name it after a crash or a stall.
+    `note[0]` holds the index, within the batch, of the sample being read, so that the parent
+    process can name that sample after a crash or a stall.
     """
 
     def __init__(
@@ -116,7 +116,7 @@ class Fetcher:
         raise NotImplementedError
 
     def randomness(self, *place: int) -> AbstractContextManager[None]:
-        """A context in which generators are seeded for this place in the epoch, given a seed."""
+        """A context that seeds the generators for this place in the epoch, if there is a seed."""
         if self.generators is None:
             return nullcontext()
         key = derive(*self._epoch_key, *place)
@@ -124,7 +124,7 @@ class Fetcher:
 
 
 class MapFetcher(Fetcher):
-    """Reads batches of a map-style dataset: by a gather if it can, or else sample by sample."""
+    """Reads batches of a map-style dataset: straight from its arrays, or else sample by sample."""
 
     def begin(self, setup: EpochSetup) -> None:
         super().begin(setup)
@@ -136,7 +136,7 @@ class MapFetcher(Fetcher):
     def _compile(self) -> None:
         """Decide how to read the dataset. The decision holds while all `guards` are true."""
         dataset = self.spec.dataset
-        # Without batching, a Subset reads a list as one key in its own way.
+        # With batching off, a key may be a list, which only the Subset itself reads correctly.
         self._source, self._subsets = (
             unwrap_subsets(dataset) if self.spec.batched else (dataset, [])
         )
@@ -146,14 +146,14 @@ class MapFetcher(Fetcher):
         for _ in self._subsets:
             self.guards.append(subset_guard(dataset))
             dataset = dataset.dataset
-        with suppress(NotArrays, ConfigError):  # the collate will say what is wrong with it
+        with suppress(NotArrays, ConfigError):  # the collate will raise any ConfigError again
             resident = self.spec.resident
             is_current = resident and all(map(call, resident.guards))
             compiled = resident if is_current else compile_gather(self.spec)
             self.gather, self._run, self.guards = compiled.batch, compiled.run, compiled.guards
             self._gather_may_draw = compiled.may_draw
             is_large = compiled.row_bytes * (self.spec.batch_size or 1) >= RECYCLED_BYTES
-            if is_large:  # large batches gain more from recycled memory than from runs
+            if is_large:  # for large batches, reusing memory beats `in_a_run`
                 self._run = None
 
     def in_a_run(self, tasks: list[Task]) -> Iterator[Delivery]:
@@ -190,7 +190,7 @@ class MapFetcher(Fetcher):
                     with self.randomness(position):
                         return self.gather(rows), None
                 except Exception:
-                    pass  # reading them one by one finds the sample at fault, and names it
+                    pass  # reading sample by sample, below, finds and names the bad sample
         if self.generators is None:
             return self._load_or_replace(indices, position)
         with self.generators.seeded(self._key_at(position), self._restores):
@@ -230,7 +230,7 @@ class MapFetcher(Fetcher):
                 return stage.collate(samples, self.collate)
             return self.collate(samples if spec.batched else samples[0])
         except Exception as error:
-            # A user's collate may have reordered the samples before it passed them to ours.
+            # A user's collate may have reordered the samples before calling our collate.
             if hasattr(error, "batch_positions") and _is_our_collate(self.collate):
                 keys = [keys[at] for at in error.batch_positions]
             annotate(error, f"Raised while collating {describe(spec.dataset, keys)}.")
@@ -245,13 +245,13 @@ class MapFetcher(Fetcher):
             raise
 
     def _read_each(self, keys: Keys) -> tuple[list[Sample], Stage | None]:
-        """The samples, and the stage that holds any large fields of theirs."""
+        """The samples, and the `Stage` into which their large fields were copied, if any."""
         source, rows = self._source, keys
         try:
             for indices in self._subsets:
                 rows = [indices[row] for row in rows]
         except (IndexError, TypeError):
-            source, rows = self.spec.dataset, keys  # which raises again, at the key at fault
+            source, rows = self.spec.dataset, keys  # to raise again below, at the bad key
         samples: list[Sample] = []
         note, stage, unread = self.note, None, enumerate(rows)
         try:
@@ -273,7 +273,7 @@ class MapFetcher(Fetcher):
         return samples, stage
 
     def _read_skipping(self, keys: Keys, report: BatchReport) -> tuple[Keys, Sample, Stage | None]:
-        """The keys that gave a sample, their samples, and the stage that holds any large fields."""
+        """Like `_read_each`, but it skips bad samples, and also returns the keys that it kept."""
         report.tried += len(keys)
         dataset, source = self.spec.dataset, self._source
         if self._reads_many:
@@ -303,7 +303,7 @@ class MapFetcher(Fetcher):
             if self._may_stage and not kept:
                 stage = stage_for(sample, len(keys))
             if stage is not None:
-                sample = stage.put(sample)  # which frees its memory for the next one
+                sample = stage.put(sample)  # frees the sample's memory for the next sample
             kept.append(key)
             samples.append(sample)
         if report.skipped:

@@ -1,8 +1,8 @@
 """Copying each large sample into its batch as soon as it has been read.
 
-The sample is then still in the CPU's cache, and the next one reuses its memory. Stacking at the end
-would hold a whole batch of samples, each in fresh pages from the system. Each copy leaves the cache
-cold for Python, so as much as possible is computed beforehand.
+The sample is then still in the CPU's cache, and the next sample reuses its memory. Stacking at the
+end would hold a whole batch of samples, each in newly allocated pages. Each copy evicts Python's
+own data from the CPU's cache, so as much as possible is computed beforehand.
 """
 
 from collections.abc import Callable
@@ -18,8 +18,8 @@ from datamod import batch_memory
 from datamod.aliases import Batch, Sample
 from datamod.nested import Key
 
-_LARGE = 64 * 1024
-_MAX_FIELDS = 16
+_LARGE = 64 * 1024  # bytes; smaller fields are left to the collate
+_MAX_FIELDS = 16  # a longer tuple or list is not searched for large fields
 # torch works on up to this many elements on one thread. A larger sample may lie in the caches of
 # several cores, from which one thread would copy it at half the speed.
 _ONE_THREAD = 32_768
@@ -31,7 +31,7 @@ class Stage:
 
     def __init__(self, fields: list["_TensorRows | _ArrayRows"], is_bare: bool) -> None:
         self._fields = fields
-        self._is_bare = is_bare  # the sample is the field itself, and is kept in a list of one
+        self._is_bare = is_bare  # the sample is the field itself, and `put` wraps it in a list
 
     def put(self, sample: Sample) -> Sample:
         """Copy the sample's large fields into the batch, and return the rest for `collate`."""
@@ -52,7 +52,7 @@ class Stage:
             if rows.copy_in(value):
                 rows.owners.append(parts)
                 parts[rows.key] = _COPIED
-            # It does not fit the batch, but the dataset may still reuse its buffer.
+            # The value does not fit the batch. Copy it, because the dataset may reuse its buffer.
             elif type(value) is Tensor:
                 parts[rows.key] = value.clone()
             elif type(value) is np.ndarray:
@@ -72,7 +72,7 @@ class Stage:
     def _collate_anew(
         self, samples: list[Sample], collate: Callable[[list[Sample]], Batch]
     ) -> Batch:
-        """The batch from the copies, if some sample was skipped or is unlike the first."""
+        """Collate the copied rows again, because a sample was skipped or differs from the first."""
         for rows in self._fields:
             for parts, row in zip(rows.owners, rows.batch):
                 parts[rows.key] = row
@@ -107,7 +107,7 @@ class _TensorRows:
         self._dtype, self._shape, self._nbytes = like.dtype, like.shape, like.nbytes
         self.batch = self.tensor = batch_memory.large_tensor((count, *self._shape), self._dtype)
         self._address = self.batch.data_ptr()
-        # Copying the bytes saves 3 µs a sample, but would miss a pending conjugation or negation.
+        # Copying raw bytes saves 3 µs a sample, but would miss a complex tensor's lazy conj().
         is_lazy = self._dtype.is_complex or like.is_neg()
         self._moves_bytes = like.numel() <= _ONE_THREAD and not is_lazy
         self._row_at: Callable[[int], Any] = _bytes_type(self._nbytes).from_address

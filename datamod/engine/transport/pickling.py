@@ -1,4 +1,4 @@
-"""Pickling a batch so that the bytes of its tensors and arrays stay outside the pickle."""
+"""Pickling batches with their tensors' bytes out of band, so those can go in shared memory."""
 
 import copyreg
 import io
@@ -20,11 +20,11 @@ from datamod.epoch.position import Keys
 _FlatTensor = tuple[pickle.PickleBuffer | None, str, tuple[int, ...]]
 FlatBatch = tuple[str | list[str], list[_FlatTensor]]
 Buffer: TypeAlias = Any  # bytes of any type; Python 3.11 has no name for that
-_FIELD_BYTES = 64  # at most, for a tensor's dtype and shape
+_FIELD_BYTES = 64  # an upper bound on the pickled size of a tensor's dtype and shape
 
 
 def dump_request(setup: EpochSetup | None, indices: Keys, position: int, free: list[int]) -> bytes:
-    """Pickle a task for a worker. `free` lists the slots that the parent has released."""
+    """Pickle a task for a worker. `free` lists the shared-memory slots that were released."""
     is_packed = type(indices) is np.ndarray and indices.dtype == np.int64 and indices.ndim == 1
     if is_packed and setup is None:  # the usual case; NumPy's pickling takes ten times as long
         return pickle.dumps((True, None, bytearray(indices.tobytes()), position, free), 5)
@@ -41,7 +41,8 @@ def dumps(value: object, keep_inside: Callable[[pickle.PickleBuffer], bool]) -> 
     """Pickle `value`, leaving out each buffer for which `keep_inside` returns False."""
     file = io.BytesIO()
     pickler = _Pickler(file, protocol=5, buffer_callback=keep_inside)
-    # Types that users registered with multiprocessing cross as they would in torch's loader.
+    # Types that users registered with multiprocessing are pickled as they would be in torch's
+    # loader.
     pickler.dispatch_table = copyreg.dispatch_table | MULTIPROCESSING_REDUCERS
     pickler.dump(value)
     return file.getvalue()
@@ -65,7 +66,7 @@ def flatten(batch: Batch, small: int) -> tuple[FlatBatch, list[np.ndarray]] | No
     """The layout and large buffers of a tensor, or of a flat list, tuple or dict of tensors.
 
     Most batches are of that kind, and this takes a third of the pickler's time. It returns None for
-    any other. Buffers under `small` bytes stay in the layout.
+    any other batch. Buffers under `small` bytes stay in the layout.
     """
     container: str | list[str] = type(batch).__name__
     if type(batch) is dict and set(map(type, batch)) == {str}:
@@ -83,7 +84,7 @@ def flatten(batch: Batch, small: int) -> tuple[FlatBatch, list[np.ndarray]] | No
         else:
             fields.append((None, array.dtype.char, array.shape))
             large.append(np.frombuffer(array, np.uint8))
-    # A tensor that is in the batch twice must arrive as one.
+    # A tensor that is in the batch twice must arrive as one object.
     return ((container, fields), large) if len(set(map(id, tensors))) == len(fields) else None
 
 

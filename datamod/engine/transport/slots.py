@@ -27,17 +27,18 @@ from datamod.engine.transport.shared_memory import Segment, receive_segment
 from datamod.errors import DataWarning
 
 Prepared = tuple[bytes | pickling.FlatBatch, list[np.ndarray]]
-# The payload, or None if it is the last buffer; the slot, or -1; the size of a new slot, or the
-# bytes that were lacking; and the buffers' ranges in the slot, or else the buffers themselves.
+# (payload, slot, size, buffers). `payload` is None if it travels as the last buffer. `slot` is -1
+# if no slot is used. `size` is a new slot's size, or the bytes that could not be allocated.
+# `buffers` has the buffers' ranges in the slot, or without a slot the buffers themselves.
 Envelope = tuple[bytes | pickling.FlatBatch | None, int, int, list[pickling.Buffer]]
-# Smaller things go through the pipe, so that keeping a batch's labels does not hold its slot.
+# Smaller buffers go through the pipe, so that keeping a batch's labels does not hold its slot.
 _SMALL = 16 * 1024
-_LARGE = 8 << 20
-# If the consumer keeps more batches than this, further ones are copied out of their slots: each
+_LARGE = 8 << 20  # while the consumer holds a slot above this size, a busy worker gets no new task
+# If the consumer keeps more batches than this, further batches are copied out of their slots: each
 # slot costs a file descriptor, and outlives its worker.
 _KEPT_PER_WORKER = 8
 _KEPT_PER_PROCESS = 48
-_kept: list[weakref.ref[np.ndarray]] = []
+_kept: list[weakref.ref[np.ndarray]] = []  # the batches in slots, over all workers
 # A process that the user forks may go on reading a batch that the parent has dropped, so the slots
 # that are held at that moment are never written again.
 _inboxes: weakref.WeakSet["Inbox"] = weakref.WeakSet()
@@ -46,7 +47,7 @@ _own_fork = threading.local()
 
 @contextmanager
 def forking_a_worker() -> Iterator[None]:
-    """Mark a fork as the loader's own, so that it retires no slots."""
+    """Mark a fork as the loader's own, so that the slots in use stay reusable."""
     _own_fork.active = True
     try:
         yield
@@ -84,7 +85,7 @@ class Outbox:
         self._slots: dict[int, _Slot] = {}
         self._free: list[int] = []
         self._expected = 0  # bytes that the last batch took
-        self._lacking = 0
+        self._lacking = 0  # the size of the latest slot that could not be allocated
         self._slot: _Slot | None = None
         self._memory: np.ndarray | None = None
         self._used = 0
@@ -188,7 +189,7 @@ class Outbox:
         """Make a slot of at least `nbytes` the current one, or none if memory cannot be had."""
         slot, outgrown = self._slot, self._slot is not None
         if slot is None:
-            for number in reversed(self._free):  # the last is the likeliest to be in the cache
+            for number in reversed(self._free):  # the last freed is likeliest to be in cache
                 if self._slots[number].owner() is None:
                     self._free.remove(number)
                     slot = self._slots[number]
@@ -256,7 +257,7 @@ class Inbox:
         return pickle.loads(payload or buffers.pop(), buffers=buffers)
 
     def _may_keep(self) -> bool:
-        """Whether one more batch may stay in its slot. Live ones are counted only near a limit."""
+        """Whether one more batch may stay in its slot. Live slots are counted only near a limit."""
         if len(_kept) >= _KEPT_PER_PROCESS:
             _kept[:] = [lease for lease in _kept if lease() is not None]
         has_room = len(self._owners) < _KEPT_PER_WORKER or len(self._held()) < _KEPT_PER_WORKER
@@ -293,7 +294,7 @@ def _warn_of_no_memory(nbytes: int) -> None:
 def _address(buffer: pickling.Buffer) -> int:
     if getattr(buffer, "flags", None) and not buffer.flags.writeable:
         return int(buffer.ctypes.data)
-    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))  # a fifth of the time
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))  # 5 times as fast as .ctypes
 
 
 def _aligned(size: int, unit: int = ALIGNMENT) -> int:
