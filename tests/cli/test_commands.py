@@ -12,7 +12,7 @@ import torch
 import yaml
 from hydra.core.hydra_config import HydraConfig
 
-from datamod import cli
+from datamod import __version__, cli
 from datamod.config import registry
 from datamod.training.trainers import quiet_lightning
 from tests.support import ROOT, environment, run
@@ -71,6 +71,7 @@ def test_train_py_learns_the_digits_and_saves_the_run(overrides):
 def test_help_and_config_errors_do_not_import_torch():
     attempts = {
         "--help": "usage: datamod",
+        "--version": f"datamod {__version__}\n",
         "train --help": "sweep: grid, joblib, optuna, slurm, submitit_local",
         "predict --help": "usage: datamod predict",
         "predict run dataset.labl=y": "Did you mean dataset.label?",
