@@ -64,12 +64,14 @@ class Report:
         - `incomplete`: `what` was partial or skipped, and `why`.
         - `settings`, `path`, `classes`: each group's option, `dataset.path`, and the class names
           that all class counts follow.
+        - `transforms`, `fields`: the transforms' steps, and what a sample is made of.
         - `splits`: rows and class counts.
         - `overlap`: for each pair of splits, how many rows of the second share a row, group, time
           or sample with the first, or are near copies.
         - `sampling`: the draws, distinct rows, repeats and class counts of epoch 0 on all ranks,
           or on one if the sampler shards itself.
         - `batches`: the first batches' fields, dtypes, shapes, value ranges and padding.
+        - `mixture`: each part's share of the epoch.
         - `tokens`: each split's real and trained tokens, with any `truncation` and `packing`.
         - `fetching`: for shards, each split's `traffic`, and the `mixing` of the classes.
         - `ranks`: each rank's steps, and the rows that are dropped or repeated.

@@ -97,7 +97,7 @@ class TrainerMixin(accelerate.ChoosesTrainersPlace, _TrainerBase):
         for name, value in ours.items():
             setattr(self, name, value)
         batches = trl.TrlBatches(pipeline, self.args)
-        self._finishes = (batches.pairs if base == trl.DPO else batches.conversations,)
+        self._finishes = (batches.dpo_batch if base == trl.DPO else batches.sft_batch,)
 
     def train(
         self, resume_from_checkpoint: str | bool | None = None, *more: object, **keys: object

@@ -1,5 +1,6 @@
 """Adapts a pipeline to TRL's SFTTrainer and DPOTrainer, for `TrainerMixin`."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -60,7 +61,8 @@ def stand_in(base: str, pipeline: DataPipeline) -> Iterator["datasets.Dataset"]:
     row: dict[str, Batch] = {"prompt": "a", "chosen": " b", "rejected": " c"}
     if base == SFT:
         row = {"input_ids": [0, 0], "labels": [0, 0]}
-        if _has_conversations(pipeline):  # then TRL has the model stop at the end of a turn
+        # If TRL sees messages, it adds the end-of-turn token to those that stop generation.
+        if _has_conversations(pipeline):
             row["messages"] = [{"role": "user", "content": "a"}]
     was_quiet = datasets.are_progress_bars_disabled()
     datasets.disable_progress_bars()
@@ -72,6 +74,7 @@ def stand_in(base: str, pipeline: DataPipeline) -> Iterator["datasets.Dataset"]:
 
 
 def _has_conversations(pipeline: DataPipeline) -> bool:
+    """Whether the dataset, or any part of a mixture, has a field of the kind chat."""
     whole = pipeline.factory().data
     parts = (whole.members or {"": whole}).values()
     declared = (getattr(part.reader, "declared", {}) for part in parts)
@@ -85,12 +88,12 @@ class TrlBatches:
         self._pad_id, self._max_length = pipeline.info.pad_id or 0, args.max_length
         self._multiple = args.pad_to_multiple_of or 1
         self._keeps_others = not args.remove_unused_columns
-        data = pipeline.factory().data.regrouped
+        data = pipeline.factory().data.regrouped  # the packs, if the samples are packed
         if isinstance(data.reader, CountsTokens) and (tokens := data.reader.tokens) is not None:
             for rows in data.rows.values():  # fail now, rather than hours into the run
                 self._require_within(int(tokens[rows].max(initial=0)))
 
-    def conversations(self, arguments: dict[str, Batch]) -> dict[str, Batch]:
+    def sft_batch(self, arguments: dict[str, Batch]) -> dict[str, Batch]:
         """Returns SFTTrainer's batch, given the model's arguments."""
         ids = arguments["input_ids"]
         if "cu_seq_lens_q" in arguments:  # packs take no mask, and no padding outside their bounds
@@ -102,7 +105,7 @@ class TrlBatches:
             arguments = arguments | {"attention_mask": self._mask(ids, arguments["labels"])}
         return self._padded(arguments, ids.shape[1])
 
-    def pairs(self, batch: Mapping[str, Batch]) -> dict[str, Batch]:
+    def dpo_batch(self, batch: Mapping[str, Batch]) -> dict[str, Batch]:
         """Returns DPOTrainer's batch: all the chosen rows, and then all the rejected ones."""
         others, sides = dict(batch), []
         for name in ("chosen", "rejected"):
@@ -126,7 +129,8 @@ class TrlBatches:
         if "attention_mask" in arguments:
             self._require_within(int(arguments["attention_mask"].sum(1).max()))
         shape = arguments["input_ids"].shape
-        if not (more := width + -width % self._multiple - shape[1]):
+        padded_width = math.ceil(width / self._multiple) * self._multiple
+        if not (more := padded_width - shape[1]):
             return arguments
         fills = {"input_ids": self._pad_id, "labels": IGNORED, "shift_labels": IGNORED}
         return arguments | {

@@ -20,7 +20,7 @@ class ImageTransform:
     """
 
     worker_safe = True
-    moves = False  # whether it moves pixels, so that a mask would have to follow
+    moves = False  # whether it crops or flips, so that a mask would have to follow
 
     @property
     def resizes(self) -> bool:
@@ -34,10 +34,10 @@ class ImageTransform:
     def __call__(self, images: torch.Tensor | np.ndarray | Unread) -> torch.Tensor:
         images = checked_images(type(self).__name__, images)
         if images.ndim == 3:  # a single image is collated later, so it needs no shared memory
-            return self._of_one(images)
+            return self._apply_to_one(images)
         return render(self.extend(Edit.of(images)), outgoing=True)
 
-    def _of_one(self, image: torch.Tensor | Unread) -> torch.Tensor:
+    def _apply_to_one(self, image: torch.Tensor | Unread) -> torch.Tensor:
         return render(self.extend(Edit.of(image)))[0]
 
     def __repr__(self) -> str:

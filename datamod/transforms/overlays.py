@@ -6,25 +6,27 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-# In both classes `windows` is [B, 4] (top, left, height, width), `size` is what each is resized
-# to, and `sides` are the pixels to add on the left, right, top and bottom.
+# Both classes have the same three methods, with these arguments:
+#   cut      `windows` [B, 4], each crop's top, left, height and width, and the `size` to resize to
+#   flipped  `flips` [B], whether to mirror each image, and the images' `width`
+#   padded   `sides`, the pixels to add on the left, right, top and bottom
 
 
 class Masks(NamedTuple):
-    """A class for each pixel of a batch of images."""
+    """The class label of each pixel of a batch of images."""
 
     values: torch.Tensor  # [B, H, W]
-    ignore: float  # for pixels from outside the image
+    ignore: float  # the ignore index, which fills any padding
 
     def cut(self, windows: np.ndarray, size: tuple[int, int]) -> "Masks":
         """Crops and resizes by nearest neighbour, so that no two classes are blended."""
         rows, columns = (
-            torch.from_numpy(windows[:, axis, None] + under_centres(windows[:, axis + 2], side))
+            torch.from_numpy(windows[:, axis, None] + nearest_source(windows[:, axis + 2], side))
             for axis, side in enumerate(size)
         )
         device, width = self.values.device, self.values.shape[2]
-        lines = self.values.gather(1, rows.to(device)[:, :, None].expand(-1, -1, width))
-        values = lines.gather(2, columns.to(device)[:, None].expand(-1, size[0], -1))
+        picked_rows = self.values.gather(1, rows.to(device)[:, :, None].expand(-1, -1, width))
+        values = picked_rows.gather(2, columns.to(device)[:, None].expand(-1, size[0], -1))
         return self._replace(values=values)
 
     def flipped(self, flips: np.ndarray, width: int) -> "Masks":
@@ -42,8 +44,10 @@ class Boxes(NamedTuple):
 
     def cut(self, windows: np.ndarray, size: tuple[int, int]) -> "Boxes":
         top, left, height, width = windows[0].tolist()
-        shares = (self.values.double() - self._pair(left, top)) / self._pair(width, height)
-        return Boxes((shares.clamp(0, 1) * self._pair(size[1], size[0])).to(self.values.dtype))
+        fractions = (self.values.double() - self._corners(left, top)) / self._corners(width, height)
+        return Boxes(
+            (fractions.clamp(0, 1) * self._corners(size[1], size[0])).to(self.values.dtype)
+        )
 
     def flipped(self, flips: np.ndarray, width: int) -> "Boxes":
         left, top, right, bottom = self.values.unbind(1)
@@ -52,15 +56,15 @@ class Boxes(NamedTuple):
         )
 
     def padded(self, sides: tuple[int, ...]) -> "Boxes":
-        return Boxes(self.values + self._pair(sides[0], sides[2]))
+        return Boxes(self.values + self._corners(sides[0], sides[2]))
 
-    def _pair(self, x: int, y: int) -> torch.Tensor:
+    def _corners(self, x: int, y: int) -> torch.Tensor:
         return self.values.new_tensor([x, y, x, y])
 
 
 Overlay = Masks | Boxes
 
 
-def under_centres(length: int | np.ndarray, side: int) -> np.ndarray:
+def nearest_source(length: int | np.ndarray, side: int) -> np.ndarray:
     """The nearest source index of each pixel, when `length` pixels are resized to `side`."""
     return np.multiply.outer(length, 2 * np.arange(side) + 1) // (2 * side)  # type: ignore[no-any-return]

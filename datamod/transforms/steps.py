@@ -1,4 +1,8 @@
-"""The public image transforms. Their geometry and random distributions match torchvision's."""
+"""The public image transforms. Their geometry and random distributions match torchvision's.
+
+A transform's `extend` only records its work in an `Edit`, and `render` later does all of it in one
+pass. `settled` does the recorded work early, where a step cannot be fused with the ones before it.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -33,7 +37,7 @@ class Resize(ImageTransform):
 
     @property
     def resizes(self) -> bool:
-        return not isinstance(self.size, int)
+        return not isinstance(self.size, int)  # with one number, the output sizes still differ
 
     def extend(self, edit: Edit) -> Edit:
         (height, width), size = edit.size, self.size
@@ -125,11 +129,11 @@ class RandomResizedCrop(_Crop):
         boxes = np.array([self._box(*edit.size, own) for own in draws], np.int64)
         return settled(edit)._replace(size=self.size, boxes=boxes.reshape(-1, 4))
 
-    def _of_one(self, image: torch.Tensor | Unread) -> torch.Tensor:
-        """Crops a single image, in four fifths of the time that a batch of one takes."""
-        is_single = isinstance(image, Unread) or goes_one_by_one(image, self.size)
-        if type(self) is not RandomResizedCrop or not is_single:
-            return super()._of_one(image)
+    def _apply_to_one(self, image: torch.Tensor | Unread) -> torch.Tensor:
+        """Crops an image that comes alone. This is a fifth quicker than a batch of one."""
+        has_quick_path = isinstance(image, Unread) or goes_one_by_one(image, self.size)
+        if type(self) is not RandomResizedCrop or not has_quick_path:
+            return super()._apply_to_one(image)
         draws = torch.rand(_DRAWS, dtype=torch.float64, device="cpu").tolist()
         box = list(map(int, self._box(image.shape[1], image.shape[2], draws)))
         if isinstance(image, Unread):
@@ -139,7 +143,7 @@ class RandomResizedCrop(_Crop):
         return torch.from_numpy(crop if crop.base is None else crop.copy())
 
     def _box(self, height: int, width: int, draws: list[float]) -> tuple[float, float, int, int]:
-        """A random (top, left, height, width). NumPy here would add a tenth to a JPEG's time."""
+        """A random (top, left, height, width), in plain Python because NumPy is slower for one."""
         (least, most), (narrowest, widest) = self.scale, self.ratio
         for attempt in range(_ATTEMPTS):
             area = height * width * (least + (most - least) * draws[attempt])
@@ -226,7 +230,7 @@ def _draw(edit: Edit, count: int) -> np.ndarray:
 
 
 def _cut(edit: Edit, size: Size, *box: float | np.ndarray) -> Edit:
-    """`edit`, then this box at `size`. Each part of `box` is one number or one for each image."""
+    """Adds a crop to `size`. `box` is its top, left, height and width, for all images or each."""
     boxes = np.empty((len(edit.images), 4), np.int64)
     boxes[:, 0], boxes[:, 1], boxes[:, 2], boxes[:, 3] = box
     return settled(edit)._replace(size=size, boxes=boxes)
@@ -235,6 +239,7 @@ def _cut(edit: Edit, size: Size, *box: float | np.ndarray) -> Edit:
 def _padded(edit: Edit, *sides: int) -> Edit:
     if not any(sides):
         return edit
+    # Padding needs the pixels, so an image that is still undecoded is read now.
     edit = settled(edit) if edit.unread is None else rendered(edit)
     overlays = tuple(each.padded(sides) for each in edit.overlays)
     return Edit.of(functional.pad(edit.images, sides))._replace(overlays=overlays)

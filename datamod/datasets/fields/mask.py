@@ -18,7 +18,7 @@ from datamod.datasets.segmentation.coding import MaskCoding, choose_coding
 from datamod.errors import ConfigError
 from datamod.indices import Indices
 from datamod.sources.mapped import Cast
-from datamod.transforms.overlays import under_centres
+from datamod.transforms.overlays import nearest_source
 
 _PROBED = 32  # masks that are sampled to choose the coding
 
@@ -49,7 +49,7 @@ class DecodedMasks(Decoded):
             mask = middle(mask[None], size)[0]
         for axis, side in enumerate(size):
             if side != mask.shape[axis]:
-                mask = mask.take(under_centres(mask.shape[axis], side), axis)
+                mask = mask.take(nearest_source(mask.shape[axis], side), axis)
         return mask.astype(np.int64)
 
 

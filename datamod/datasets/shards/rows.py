@@ -83,15 +83,26 @@ _SHORT_CELL = 256  # mean bytes; longer cells are read from the files, not from 
 
 
 class ShardRows(Rows):
-    """Rows in tar, Parquet or JSON Lines files. The constructor lists and indexes the files.
+    """Rows in tar, Parquet or JSON Lines files. It is used in four steps:
 
-    `wanted` tells the columns that the index should keep, and `saved` is a checkpoint's state.
-    `try_on` opens any token fields on the first rows, to learn what the scans should parse. Call
-    `settle` once the fields are open. The methods without a docstring are described in `Rows`.
+    1. The constructor lists and indexes the files.
+    2. The fields fit themselves, through passes over the data: `parsed` gives parsed cells,
+       `outlined` each row's token count without its ids, and `tallied` statistics.
+    3. `settle` cuts the files into blocks, now that the columns in use are known.
+    4. The fields register what they read in training (`encoded`, `media`), and `dataset` or
+       `packed` returns the samples.
+
+    `Rows` describes the methods that have no docstring here.
+
+    Args:
+        saved: a checkpoint's state, from `fit`.
+        wanted: the columns that the index should keep.
+        try_on: opens the fields in a dry run on the first rows. That reveals the tokenizer, so
+            that one scan of the files can both index and tokenise them.
     """
 
     names: ShardNames
-    unused: ArrayLike = ()  # the rows that are in no split, and so need no key
+    unused: ArrayLike = ()  # the rows that are in no split, and so need no value in split.by
 
     def __init__(
         self,
@@ -101,26 +112,29 @@ class ShardRows(Rows):
         wanted: WantedColumns,
         try_on: Callable[["ShardRows"], None] | None,
     ) -> None:
-        self._option, self._order = option, saved and saved["order"]
+        self._option = option
+        # The settings that decide the blocks, and so the order of rows. Checkpoints keep them.
+        self._layout = saved and saved["order"]
         self.notes: list[str] = []
         self._storage = Storage(option.timeout, option.retries)
         shards = find_shards(option, self._storage, self.notes)
-        # What `once` made in the trial on the first rows, for reuse.
+        # What the dry run made, such as a tokenizer, for `once` to reuse.
         self._made: dict[str, Any] = {}
         self._indexer = Indexer(option, shards, self._storage, wanted, self.notes)
         self.index = index = self._indexer.index(lambda: try_on and self._foreseen(try_on))
         self.names = ShardNames(index.layout.kinds, shards.format)
         self.size, self.parts = len(index), parts_by_file(index)
-        self.files, self.corrected = [file.url for file in shards.files], shards.corrected
+        self.files = [file.url for file in shards.files]
+        self.corrected = shards.corrected  # whether release 0.1 took other rows from these files
         self._skips = context.skips
         self.require_readable([])
-        if fault := index.meta["faults"].get(""):
+        if fault := index.meta["faults"].get(""):  # "" is for faults of a whole row
             bad = np.asarray(index.arrays["bad_rows"])
             self.unusable = [Unusable(bad, "are not JSON", f"Cannot read {fault}.\n{SKIPPING}")]
         self.part_column = None if context.predicts else self._obey_part_column(context)
         self._kept: list[str] = []  # the columns whose cells are read one at a time
         self._parsers: list[tuple[Encoder, State]] = []
-        self._sole: tuple[Encoder, State] | None = None  # set if cached blocks hold one field alone
+        self._only_parser: tuple[Encoder, State] | None = None  # if the cache holds one field
         self._reader = RowReader()
 
     def once(self, key: str, make: Callable[[], Made]) -> Made:
@@ -140,8 +154,8 @@ class ShardRows(Rows):
         """Decides the blocks, from the `columns` that samples are read from."""
         self._made.clear()
         stored = list(map(self.names.stored, columns))
-        self.placement, self._order = place(
-            self.index, stored, is_parsed, is_table, self._option, self._order
+        self.placement, self._layout = place(
+            self.index, stored, is_parsed, is_table, self._option, self._layout
         )
         files = ((name, self.index.layout.first_without(name)) for name in stored)
         if self.index.shards.format == "jsonl":
@@ -166,7 +180,9 @@ class ShardRows(Rows):
                 raise changed(self.index.shards.files[shard].url)
             start = int(self.index.starts[shard])
             for outline in outlines_in(scan):
-                yield Block(start, start := start + outline.meta["rows"], outline)
+                stop = start + outline.meta["rows"]
+                yield Block(start, stop, outline)
+                start = stop
         self._keep_spare_ids(parser, outliner)
 
     def tallied(self, parser: Parser, kind: type[AnyTally], marks: Marks) -> AnyTally:
@@ -176,8 +192,8 @@ class ShardRows(Rows):
         for shard, (start, stop) in enumerate(pairwise(index.starts.tolist())):
             if stop > start:
                 scan = self._indexer.job(shard, outliner)
-                own = zlib.compress(marks(start, stop).data, 1)
-                jobs[start] = TallyJob(scan, index.content(shard), outliner, kind, own)
+                train_mask = zlib.compress(marks(start, stop).data, 1)
+                jobs[start] = TallyJob(scan, index.content(shard), outliner, kind, train_mask)
         index.folder.run("Fitting to", index.folder.missing(jobs.values()))
         tally = kind()
         for start, result in zip(jobs, index.folder.map(index.folder.result, jobs.values())):
@@ -200,7 +216,8 @@ class ShardRows(Rows):
 
     def encoded(self, parser: Encoder, state: State) -> Mapping[str, SampleColumn]:
         if isinstance(parser, ConvertsCells):
-            (name,), (column,) = parser.specs(state), map(self._keep, parser.columns)
+            (name,), (given,) = parser.specs(state), parser.columns
+            column = self._keep(given)
             convert = partial(self._reader.converted, parser.convert, self.kind(column))
             return {name: ShardColumn(self.size, convert, column)}
         self._of_one_kind(parser.columns)
@@ -239,13 +256,14 @@ class ShardRows(Rows):
         return self.index.place(row)
 
     def dataset(self, columns: Mapping[str, SampleColumn]) -> ShardSamples:
+        # Beside parsed fields, cells of local, uncompressed files are read in place, not cached.
         is_in_place = self.index.shards.are_plain and not self.index.shards.is_remote
         kept = [] if is_in_place and self._parsers else self._kept
         store = self._store_of(kept, self._parsers, self.placement)
         self._reader.store = self._reader.cell_store = store
         if kept != self._kept:
             self._reader.cell_store = self._store_of(self._kept, [], None)
-        self._sole = self._parsers[0] if len(self._parsers) == 1 and not kept else None
+        self._only_parser = self._parsers[0] if len(self._parsers) == 1 and not kept else None
         self._parsers = []
         return ShardSamples(columns, store, self.placement)
 
@@ -268,7 +286,7 @@ class ShardRows(Rows):
         return groups
 
     def fit(self) -> State:
-        return {"order": self._order}
+        return {"order": self._layout}
 
     def fingerprint(self) -> Iterator[bytes]:
         yield self.index.meta["identity"].encode()
@@ -298,7 +316,8 @@ class ShardRows(Rows):
         """The splits by the hash of the column `by`, or else of the file's name and row number."""
         if by is not None:
             index, by = self._having("split.by", by)
-            if by != SHARD or by not in index.layout.partitions:
+            is_file_name = by == SHARD and by in index.layout.partitions  # and no real column
+            if not is_file_name:
                 tidy = partial(without_spaces, self)
                 hashes = value_hashes(index, "split.by", by, self.unused, tidy)
                 return by_hash(rows, hashes, shares, seed)
@@ -374,7 +393,7 @@ class ShardRows(Rows):
             yield Block(start, stop, parser.parse(self._sheet(parser.columns, values, start)))
 
     def _foreseen(self, try_on: Callable[["ShardRows"], None]) -> Outliner | None:
-        """The `Outliner` of the token field, as guessed from the first rows; or None."""
+        """Does the dry run, which ends by raising `Foreseen` with the token field's `Outliner`."""
         try:
             if index := first_index(self._indexer.shards, self._storage):
                 try_on(_FirstRows(index, self._indexer, self._made))
@@ -393,8 +412,10 @@ class ShardRows(Rows):
         """Caches the ids from counting tokens, so that the first epoch need not tokenise again."""
         if not (spare := outliner.spare) or not spare.is_dir():
             return
-        if self._sole is not None and self._sole[0] is parser:
-            cache_spare_ids(spare, self._indexer.jobs(outliner), self._reader.store, *self._sole)
+        if self._only_parser is not None and self._only_parser[0] is parser:
+            cache_spare_ids(
+                spare, self._indexer.jobs(outliner), self._reader.store, *self._only_parser
+            )
         shutil.rmtree(spare, ignore_errors=True)
 
     def _parse(self, parser: Parser, cells: Cells, first: int) -> Entry:
@@ -426,7 +447,7 @@ class ShardRows(Rows):
         placement: blocks.Placement | None,
     ) -> ShardStore:
         """A store that serves rows. Without a `placement`, it uses the cache only where it must."""
-        shards, order = self.index.shards, self._order or {}
+        shards, order = self.index.shards, self._layout or {}
         if is_probing := placement is None:
             placement, order = place(self.index, kept, False, False, self._option, order)
         key = ["key"] if shards.format == "tar" and kept else []  # to name a bad sample in errors
@@ -442,8 +463,9 @@ class ShardRows(Rows):
                 [[p.columns, [*p.specs(state)], p.identity, state] for p, state in parsers],
             ]
             codec = RowCodec(kinds, partial(self._encode, parsers), identity)
-        cut = [] if placement.blocks.streams is None else [order["whole_up_to"]]
-        variant = json.dumps([3, order.get("block_size"), codec and codec.identity, *cut])
+        # The cache's name covers its format's version, and all that decides a block's content.
+        cutoff = [] if placement.blocks.streams is None else [order["whole_up_to"]]
+        variant = json.dumps([3, order.get("block_size"), codec and codec.identity, *cutoff])
         folder = self._indexer.folder_of_blocks()
         name = hashlib.sha256(variant.encode()).hexdigest()[:12]
         cache = BlockCache(folder, placement.limit, name)
@@ -452,7 +474,7 @@ class ShardRows(Rows):
 
 
 class _FirstRows(ShardRows):
-    """The rows of the trial in `pilot.py`. A field that asks for a pass raises `Foreseen`."""
+    """The rows of the dry run in `pilot.py`. A field that asks for a pass raises `Foreseen`."""
 
     def __init__(self, index: ShardIndex, indexer: Indexer, made: dict[str, Any]) -> None:
         self.index, self._indexer, self.size, self.part_column = index, indexer, 1, None
