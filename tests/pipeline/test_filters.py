@@ -166,3 +166,13 @@ def test_a_list_of_rows_is_refused_once_its_files_have_moved(is_mixture):
     Path("two/b/=3.png").rename("two/a/3.png")
     with pytest.raises(ConfigError, match="but that is now a/3"):
         kept()
+
+
+@pytest.mark.parametrize("name", ["group", "kfold", "hash"])
+def test_a_gap_in_the_groups_names_the_filter_that_leaves_it_out(name):
+    VISITS.to_csv(path := "visits.csv", index=False)
+    table, split = {"name": "table", "path": path}, {"name": name, "by": "quality"}
+    with pytest.raises(ConfigError, match=r"dataset\.where=\{COLUMN:\{not:null\}\}"):
+        DataPipeline(table, split=split).indices("train")
+    data = DataPipeline({**table, "where": {"quality": {"not": None}}}, split=split)
+    assert sorted([*data.indices("train"), *data.indices("val")]) == N[N % 10 != 9].tolist()

@@ -27,9 +27,10 @@ class Classes:
             raise ConfigError(f"{key} must have one value for each row, not shape {column.shape}.")
         missing = np.flatnonzero((column != column) | (column == None))  # noqa: E711  (elementwise)
         if len(missing):
+            how = " with 'dataset.where={COLUMN:{not:null}}'" if key.endswith(".by") else ""
             raise ConfigError(
                 f"{key} has no value in row {missing[0]} ({len(missing)} rows in all).\n"
-                "Fill those in, or leave the rows out."
+                f"Fill those in, or leave the rows out{how}."
             )
         sortable = column.astype(str) if column.dtype == object else column
         values, codes = np.unique(sortable, return_inverse=True)

@@ -84,7 +84,10 @@ def column_hashes(key: str, column: np.ndarray) -> NDArray[np.uint64]:
             values = np.array([as_text(value) for value in values.tolist()], object)
         texts = column_as_text(pa.array(values))
         if (gap := pc.index(texts, "").as_py()) >= 0:
-            raise ConfigError(f"{key} has no value in row {start + gap}.\nFill it in.")
+            raise ConfigError(
+                f"{key} has no value in row {start + gap}.\nFill it in, or leave out such rows "
+                "with 'dataset.where={COLUMN:{not:null}}'."
+            )
         hashes[start : start + _AT_ONCE] = hash_texts(texts)
     return hashes
 
