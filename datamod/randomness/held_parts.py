@@ -16,6 +16,7 @@ import torch
 CONTAINERS = (list, tuple, set, frozenset, dict, deque)
 ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, range, slice})
 CONSTANTS = (enum.Enum, PurePath, np.generic, np.dtype, torch.dtype, torch.device)
+_SCALAR_TYPES = frozenset(np.sctypeDict.values())
 _ALBUMENTATIONS_NOTES = ("params", "processors")  # attributes that only record the latest call
 
 
@@ -24,6 +25,8 @@ def is_constant(value: object) -> bool:
     kind = type(value)
     if type(value) is tuple:
         return ATOMS.issuperset(map(type, value))
+    if kind is type:  # such as np.uint8, given as a dtype
+        return value in _SCALAR_TYPES
     return kind in ATOMS or issubclass(kind, CONSTANTS)
 
 

@@ -9,11 +9,14 @@ import pytest
 import torch
 from torch.utils import data
 
-from datamod import DataLoader, DataModule, collate, transforms
+from datamod import DataLoader, DataModule, DataPipeline, collate, compose, transforms
 from datamod.engine.autotune.holdings import Holdings
+from datamod.engine.autotune.worker_safety import find_undeclared
+from datamod.engine.loader import fetch_spec
 from datamod.sources import ArrayDataset, PackedList, Ragged
 from datamod.sources.views import Transformed, split_view
 from datamod.transforms.apply import Chain, OnField, OnImage, as_tensors
+from tests import samples
 from tests.support import Apply
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks")
@@ -136,9 +139,9 @@ def test_a_generator_is_safe_only_where_the_loader_seeds_it():
 
 
 @pytest.mark.parametrize("recipe", ["imagenet", "cifar"])
-@pytest.mark.parametrize("cache", [False, True])
-def test_an_image_folder_with_a_recipe_needs_no_declaration(folder, recipe, cache):
-    dataset = {"name": "image_folder", "path": folder, "cache": cache, "size": 8 if cache else None}
+@pytest.mark.parametrize(("cache", "size"), [(False, None), (True, None), (True, 8)])
+def test_an_image_folder_with_a_recipe_needs_no_declaration(folder, recipe, cache, size):
+    dataset = {"name": "image_folder", "path": folder, "cache": cache, "size": size}
     module = DataModule(dataset, transform=recipe)
     for loader in (module.train_dataloader(), module.val_dataloader()):
         assert loader.route().is_tuned and loader.route().undeclared is None
@@ -183,3 +186,12 @@ def test_a_hugging_face_dataset_is_as_safe_as_its_format():
     assert rows[0] == {"x": 1} and before.is_complete and Holdings(rows).matches(before)
     rows.set_format("numpy")
     assert not Holdings(rows).matches(before)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", samples.WRITERS | samples.OTHER_WRITERS)
+def test_no_built_in_dataset_needs_a_declaration(name):
+    keys = [f"dataset={name}", *(samples.WRITERS | samples.OTHER_WRITERS)[name]().split()]
+    for cache in [False] if name == "series" else [False, True]:
+        pipeline = DataPipeline.from_config(compose([*keys, f"dataset.cache={cache}"]))
+        assert find_undeclared(fetch_spec(pipeline.loader("train")), None) is None
