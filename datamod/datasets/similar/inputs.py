@@ -14,9 +14,11 @@ from datamod.aliases import Sample
 from datamod.datasets.cache import Entry
 from datamod.datasets.composed import ComposedReader
 from datamod.datasets.fields.array import ArrayField
+from datamod.datasets.fields.chat.field import ChatField
 from datamod.datasets.fields.chat.screen import cells_of
 from datamod.datasets.fields.decoded import attempt
 from datamod.datasets.fields.image import ImageField
+from datamod.datasets.fields.text import TextField
 from datamod.datasets.images.decoding import grey_square
 from datamod.datasets.reader import DatasetReader
 from datamod.datasets.ready.scan import FieldScanner, named_values
@@ -65,6 +67,12 @@ def input_of(
         return None if samples is None else _in_samples(samples)
     for name, field in reader.opened.items():
         if isinstance(field, ImageField):
+            return Input(name, True, partial(_of_files, field))
+        if isinstance(field, ChatField):
+            return Input(name, False, partial(_of_cells, field, field.spoken_columns))
+        if field.options.is_target:
+            continue
+        if isinstance(field, TextField):
             texts = field.columns[: len(field.wanted())]
             return Input(name, False, partial(_of_cells, field, texts))
         is_array = isinstance(field, ArrayField) and reader.rows.is_held
