@@ -4,7 +4,9 @@ Importing torch and Lightning makes about a million objects that live to the end
 would look through them again and again. So they are frozen as they come; later ones are not.
 """
 
+import atexit
 import gc
+import sys
 from importlib import _bootstrap
 
 LIBRARIES = {"torch", "torch._dynamo", "lightning", "sklearn", "transformers"}
@@ -16,3 +18,10 @@ def freeze_while_a_library_loads(phase, _):
 
 
 gc.callbacks.append(freeze_while_a_library_loads)
+
+
+@atexit.register
+def thaw_for_triton():
+    """Triton, which a CUDA build of torch imports, would list its frozen objects as leaks."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
