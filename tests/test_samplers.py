@@ -93,6 +93,7 @@ def test_extreme_weights(seed, replacement):
     assert set(drawn(sampler, 6, seed)) <= {1, 3, 4}
 
 
+@pytest.mark.slow
 def test_weighted_sampling_has_no_limit_at_2_to_the_24():
     weights = np.zeros(2**24 + 1)
     weights[-1] = 1

@@ -92,6 +92,7 @@ def table_outcomes(rows, layout, split):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_a_table(seed):
     layout = ["partitioned", "several", "one"][seed % 3]
     assert_agree(table_outcomes(draw_table(seed), layout, SPLITS[seed % len(SPLITS)]))

@@ -41,6 +41,7 @@ def composed(path, *typed):
     return to_plain(datamod.compose(with_experiment(Path(path), list(typed), Composer())))
 
 
+@pytest.mark.slow
 def test_a_file_means_what_typing_its_keys_would():
     Path("mine.yaml").write_text(FILE.replace("{power", "{name: weighted, power"))
     assert composed("mine.yaml", "seed=3") == to_plain(datamod.compose([*TYPED, "seed=3"]))

@@ -42,6 +42,7 @@ def contents(index):
     return {path.name: path.read_bytes() for path in Path(index).glob("*/*")}
 
 
+@pytest.mark.slow
 def test_a_rerun_reads_only_what_is_missing_and_a_bad_file_is_named(prepare):
     bad = corpora.write(files=4)[2]
     whole = bad.read_bytes()

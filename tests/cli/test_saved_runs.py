@@ -70,6 +70,7 @@ def test_a_ready_made_datasets_predictions_have_its_labels():
     assert loss_of(rows) == pytest.approx(metrics["val/loss"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_new_files_are_scored_whole_and_never_split():
     train(TABLE)
     rows = predictions("dataset.path=new.csv", "--probabilities")

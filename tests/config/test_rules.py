@@ -191,6 +191,7 @@ def test_an_explicit_false_or_a_needless_plus_is_no_fault(overrides):
     assert next(iter(build(overrides).train_dataloader())) is not None
 
 
+@pytest.mark.slow
 def test_worker_settings_are_harmless_without_workers():
     settings = (
         "dataset=custom dataset.source._target_=tests.support.Apply dataset.source.rows=9 "
@@ -252,6 +253,7 @@ def test_every_option_builds(choice):
     module.teardown()
 
 
+@pytest.mark.slow
 def test_defaults_are_the_same_in_yaml_and_python():
     assert build("").pipeline.settings == DataModule().pipeline.settings
     assert (

@@ -110,6 +110,7 @@ def test_splitting_agrees_with_python_wherever_the_chunks_end(texts, chunk):
 
 @settings(max_examples=30)
 @given(st.lists(st.text(max_size=8), min_size=1, max_size=5))
+@pytest.mark.slow
 def test_any_text_has_words_without_spaces(texts):
     codes, lengths, found = words.split_words(pa.array(texts), True, None)
     assert lengths.min() >= 1 and lengths.sum() == len(codes)

@@ -22,6 +22,7 @@ def test_a_window_and_its_target_make_one_line_in_the_labels_units():
     assert "900 to 1100" in page and "a, 2024-01-01T11:00" in page
 
 
+@pytest.mark.slow
 def test_each_channel_of_a_clip_is_drawn():
     keys = f"{samples.audio_folder()} dataset.channels=2 sampler=sequential split.val=0"
     page = build(f"dataset=audio_folder {keys}").inspect().to_html()

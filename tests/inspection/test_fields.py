@@ -29,6 +29,7 @@ def test_the_fields_that_a_preset_arrived_at_can_be_pasted(name):
     torch.testing.assert_close(batch, expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_names_of_any_spelling_are_shown_on_one_line_that_can_be_pasted():
     header = ["mass (kg), net", 'a "b"', "it's ${x}", "null", "label"]
     samples.write_csv(

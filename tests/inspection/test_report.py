@@ -209,6 +209,7 @@ def test_columns_give_gaps_and_unseen_shares():
     assert (size["missing"], town["unseen"], town["fitted"]) == (3, {"val": 0.25}, "2 categories")
 
 
+@pytest.mark.slow
 def test_an_endless_sampler_is_cut_off(monkeypatch):
     class Endless:
         def __iter__(self):

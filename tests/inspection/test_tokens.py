@@ -13,6 +13,7 @@ def counted(tokenizer):
 
 
 @pytest.mark.parametrize("pack", ["null", 128])
+@pytest.mark.slow
 def test_the_share_that_is_trained_on_is_the_same_packed_or_not(pack):
     report = inspect_config(
         "dataset=chat", *samples.chat().split(), f"dataset.pack={pack}", "split.val=0"

@@ -99,6 +99,7 @@ def test_it_resumes_and_refuses_other_data():
         third.loader("train")
 
 
+@pytest.mark.slow
 def test_it_trains_and_predicts_new_files_with_what_it_fitted():
     assert runs.train("dataset=fasta dataset.path=genes.fa trainer.max_epochs=3")["val/acc"] == 1
     write_fasta("new.fa", 4, ("GT", "GT"))  # fitted anew, G and T would get the ids of A and C

@@ -77,10 +77,12 @@ def test_faults_are_reported_before_anything_starts(arguments, words):
     assert [path.name for path in Path().iterdir()] == ["experiment"]
 
 
+@pytest.mark.slow
 def test_a_key_that_is_passed_on_reaches_a_module_with_its_own_optimizer():
     assert len(plan(f"model._target_={OWN} model.lr=${{lr}} lr=0.1,0.2").grid) == 2
 
 
+@pytest.mark.slow
 def test_a_sweep_is_refused_as_one_of_several_ranks(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ConfigError, match="without torchrun"):
@@ -118,6 +120,7 @@ def test_optunas_storage_is_refused_without_an_sqlalchemy_that_fits(monkeypatch)
 
 
 @pytest.mark.parametrize(("folder", "warns"), [(".", True), ("elsewhere", False)])
+@pytest.mark.slow
 def test_a_job_warns_if_another_has_its_folder(folder, warns, monkeypatch, caplog):
     records = Records(Path("records"))
     records.save(Run(1, {}, "done", folder=folder))
@@ -158,6 +161,7 @@ def test_the_docs_slurm_sweep_asks_for_a_task_for_each_rank():
 
 
 @pytest.mark.parametrize(("key", "top"), [("run", "outputs"), ("sweep", "multirun")])
+@pytest.mark.slow
 def test_runs_of_one_second_get_their_own_folders(key, top):
     config, key = shared_config(Composer(), []), f"hydra.{key}.dir"
     OmegaConf.select(config, key)  # which fixes the time

@@ -124,6 +124,7 @@ CASES = {
 @pytest.mark.parametrize(
     "case", [pytest.param(n, marks=[] if n == "all three" else pytest.mark.slow) for n in CASES]
 )
+@pytest.mark.slow
 def test_accumulated_batches_give_the_gradient_of_torchs_loss(case):
     settings, oracle = CASES[case]
     found = gradient(settings, 1, accumulate_grad_batches=16)  # some have no weight at all
@@ -175,6 +176,7 @@ def test_a_kept_column_is_not_listed_as_an_input():
         (f"{TABLE} dataset.label=price loss.label_smoothing=0.1", "needs labels that are classes"),
     ],
 )
+@pytest.mark.slow
 def test_keys_that_cannot_work_are_refused(settings, fault):
     with pytest.raises(ConfigError, match=fault):
         built(settings)
@@ -214,6 +216,7 @@ def mean_loss():
     return repeated(smooth)(model(batch["features"]), batch["label"], batch["w"]).item()
 
 
+@pytest.mark.slow
 def test_an_epochs_loss_is_the_mean_over_its_rows_across_a_resume():
     train(f"{STILL} trainer.max_steps=4 trainer.accumulate_grad_batches=2")
     assert not np.isclose(*epoch_losses().values())  # the second has two of its six batches

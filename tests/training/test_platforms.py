@@ -38,6 +38,7 @@ def test_float64_is_not_sent_to_mps(device, dtype, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_a_resumed_checkpoint_is_not_left_mapped_which_would_lock_it_on_windows():
     settings = f"dataset=table {samples.table()} trainer.max_epochs=1"
     train(settings)

@@ -22,6 +22,7 @@ LAST = "run/checkpoints/last.ckpt"
 TABLE = "dataset=table dataset.path=table.csv"
 
 
+@pytest.mark.slow
 def test_a_save_that_is_cut_short_leaves_the_checkpoint_before(monkeypatch):
     def half_a_copy(file):  # as from a temporary folder on another file system
         Path(file.path).write_bytes(Path(file.temp).read_bytes()[:100])

@@ -94,6 +94,7 @@ def drawn(draw, count):
     return records
 
 
+@pytest.mark.slow
 def test_records_together_and_alone_get_what_the_command_writes(run, trained):
     os.symlink(trained, "run")
     records = drawn(random.Random(0), 40)

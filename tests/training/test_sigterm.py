@@ -153,6 +153,7 @@ def slow(*case):
         slow("validation", 1, 2, "trainer.accumulate_grad_batches=2 trainer.val_check_interval=3"),
     ],
 )
+@pytest.mark.slow
 def test_sigterm_saves_the_step(at, step, saved, more):
     validated = stop_and_resume(more, stop(at, step), 143, saved)
     if at == "validation" and saved == step:

@@ -18,6 +18,7 @@ def three_rows():
 
 
 @pytest.mark.parametrize("limit", ["max_epochs=1", "max_steps=5"])
+@pytest.mark.slow
 def test_data_that_gives_no_batch_is_refused(limit):
     stream = f"dataset=custom dataset.source._target_={HERE}.three_rows dataset.num_classes=2"
     with pytest.raises(ConfigError, match="gave no batch"):

@@ -154,6 +154,7 @@ def hub(server, monkeypatch):
 
 
 @pytest.mark.parametrize("pattern", ["*.parquet", "{0..2}.parquet"])
+@pytest.mark.slow
 def test_an_epoch_at_the_hub_reads_one_commit_without_listing_again(hub, pattern):
     option = {"name": "shards", "path": f"hf://datasets/me/rows/data/{pattern}"}
     data = DataPipeline(option, split={"val": 0}, num_workers=0)

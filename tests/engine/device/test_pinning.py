@@ -92,6 +92,7 @@ def test_a_thread_pins_each_batch_once_in_order_and_its_errors_arrive(early):
 
 
 @pytest.mark.parametrize("dataset", [Apply(23, noisy), Stream(23, noisy)])
+@pytest.mark.slow
 def test_pinning_ahead_changes_no_batch_also_after_a_break_or_a_resume(early, dataset):
     def run(**pinning):
         settings = {"batch_size": 4, "seed": 1, "num_workers": 2, "persistent_workers": True}

@@ -78,6 +78,7 @@ def test_generators_that_do_not_repeat_are_healthy(kind):
 
 
 @pytest.mark.parametrize("stream", [Stream(4, shards=False), SizedStream(9, noisy, shards=False)])
+@pytest.mark.slow
 def test_a_stream_that_every_worker_repeats(stream):
     (warning,) = warnings_of(DataLoader(stream, 2, num_workers=2))
     assert "duplicated" in warning and "ShardedStream" in warning
@@ -132,6 +133,7 @@ def test_attributes_that_persistent_workers_miss_are_named():
     assert "dataset.transform.x changed" in warning and "persistent_workers" in warning
 
 
+@pytest.mark.slow
 def test_a_huge_list_is_named_only_where_workers_would_copy_it():
     dataset = Apply(2)
     dataset.paths = [f"{n:0100d}" for n in range(300_000)]

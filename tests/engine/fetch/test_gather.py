@@ -92,6 +92,7 @@ def test_gathered_batches_are_torchs(make, rows, size):
         ]
     ),
 )
+@pytest.mark.slow
 def test_gathered_padding_is_that_of_the_samples(make, rows, pad):
     gathers_like_torch(make(rows), 3, pad)
 

@@ -221,6 +221,7 @@ def test_slots_arrive_where_python_wants_a_receipt_for_each_descriptor(monkeypat
     assert_same(list(loader), list(data.DataLoader(Apply(20, filled), 2)))
 
 
+@pytest.mark.slow
 def test_a_default_socket_timeout_leaves_the_pipes_blocking():
     dataset = Apply(20, lambda index: (time.sleep(0.02), filled(index))[1])
     socket.setdefaulttimeout(0.001)
@@ -268,6 +269,7 @@ def test_a_fork_server_imports_torch_once_for_all_workers():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.slow
 def test_large_batches_take_two_slots_for_each_worker(keeps):
     dataset, kept = Apply(18, lambda index: filled(index, 2 << 20)), []
     with DataLoader(dataset, num_workers=3, persistent_workers=True) as loader:

@@ -22,6 +22,7 @@ def rows(batches):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_a_fit_is_the_same_as_with_torchs_loader(workers, monkeypatch):
     def fit(kind):
         monkeypatch.setattr("os.environ", dict(os.environ))  # seed_everything writes to it
