@@ -166,17 +166,21 @@ def _stack_quickly(samples: Sequence[Sample], collate: Collate) -> Batch:
     return leaves.stack(samples, ())
 
 
+def _collate(samples: Sequence[Sample], collate: Collate) -> Batch:
+    try:
+        return _stack_quickly(samples, collate)
+    except Exception:
+        pass  # the slow way names the field and the samples at fault
+    return collate(samples)
+
+
 def default(samples: Sequence[Sample]) -> Batch:
     """What `torch.utils.data.default_collate` returns, with errors that name the field.
 
     Args:
         samples: the samples of one batch.
     """
-    try:
-        return _stack_quickly(samples, _DEFAULT)
-    except Exception:
-        pass  # the slow way names the field and the samples at fault
-    return _DEFAULT(samples)
+    return _collate(samples, _DEFAULT)
 
 
 def auto(samples: Sequence[Sample]) -> Batch:
@@ -185,11 +189,7 @@ def auto(samples: Sequence[Sample]) -> Batch:
     Args:
         samples: the samples of one batch.
     """
-    try:
-        return _stack_quickly(samples, _AUTO)
-    except Exception:
-        pass
-    return _AUTO(samples)
+    return _collate(samples, _AUTO)
 
 
 class AsList(Collate):
