@@ -75,8 +75,7 @@ def stand_in(base: str, pipeline: DataPipeline) -> Iterator["datasets.Dataset"]:
 
 def _has_conversations(pipeline: DataPipeline) -> bool:
     """Whether the dataset, or any part of a mixture, has a field of the kind chat."""
-    whole = pipeline.factory().data
-    parts = (whole.members or {"": whole}).values()
+    parts = pipeline.factory().data.members_or_self
     declared = (getattr(part.reader, "declared", {}) for part in parts)
     return any(keys.kind == "chat" for fields in declared for keys in fields.values())
 

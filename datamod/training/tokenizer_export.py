@@ -20,7 +20,7 @@ def save_tokenizer(pipeline: DataPipeline, pretrained: str, folder: Path) -> Non
     Data that came as ids gets the pretrained model's own tokenizer, if the model has one.
     """
     data = pipeline.factory().data
-    parts = data.members.values() or [data]
+    parts = data.members_or_self
     datasets = [keys for part in parts for keys in part.declared.values() or [part.option]]
     if processor := data.input.processor:
         chat = next(each for each in datasets if hasattr(each, "processor"))

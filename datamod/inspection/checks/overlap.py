@@ -115,7 +115,7 @@ def _related(datasets: list[object]) -> list[set[int]]:
 
 def names_near_copies(inspected: Inspected, named: ColumnKey) -> bool:
     """Returns whether the group `named` stands for clusters of near copies, and not a column."""
-    parts = inspected.data.members.values() or [inspected.data]
+    parts = inspected.data.members_or_self
     return any(means_near_copies(named, part.source) for part in parts)
 
 

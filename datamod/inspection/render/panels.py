@@ -50,7 +50,7 @@ def gather_cards(inspected: Inspected, positions: Indices | None) -> list[Card]:
 def gather_pairs(inspected: Inspected) -> list[Card]:
     """Returns a card for each of `inspected.near_pairs`, with its two rows side by side."""
     data, cards = inspected.data, []
-    first = next(iter(data.members.values()), data)
+    first = data.members_or_self[0]
     for pair in inspected.near_pairs:
         compared, panels = compared_input(first.source), {}
         assert compared is not None

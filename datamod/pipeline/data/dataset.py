@@ -127,6 +127,11 @@ class SplitData:
         return False
 
     @property
+    def members_or_self(self) -> list["SplitData"]:
+        """A mixture's parts, or else this dataset alone."""
+        return list(self.members.values()) or [self]
+
+    @property
     def has_one_size(self) -> bool:
         """Whether the input has the same shape in all samples, before any transform."""
         return self.input.has_one_size or self.has_arrays

@@ -19,7 +19,6 @@ from datamod.inspection.render.shown import Examples
 from datamod.pipeline.data.exclusions import data_checksum, excluded_rows
 from datamod.pipeline.describe import describe_data
 from datamod.pipeline.factory import Factory
-from datamod.pipeline.mixture.data import Mixture
 from datamod.pipeline.transforms import Stages
 from datamod.randomness.seeding import derive, seed_globals
 from datamod.state_codec import require_version
@@ -59,8 +58,7 @@ class Suspects:
             top = min(math.ceil(count * _USUAL_SHARE), _USUAL_MOST)
         elif isinstance(top, float):
             top = max(round(count * top), 1)
-        parts = data.members.values() if isinstance(data, Mixture) else [data]
-        sources = [part.source for part in parts]
+        sources = [part.source for part in data.members_or_self]
         self.checksum = data_checksum(sources)
         excluded = excluded_rows(config["dataset"].get("exclude") or [], sources)
         worst = records[np.argsort(-mean_losses(records), kind="stable")[:top]]

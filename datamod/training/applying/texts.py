@@ -22,7 +22,7 @@ def predicted_tags(
     outputs: list[list[int]], rows: np.ndarray, info: Info, data: SplitData
 ) -> list[list[Cell]]:
     """Returns each row's word tags, from a class for each token. A truncated word gets None."""
-    readers = [part.reader for part in data.members.values() or [data]]
+    readers = [part.reader for part in data.members_or_self]
     fields: list[TaggedField | None] = [
         each.first(TaggedField) for each in readers if isinstance(each, ComposedReader)
     ]
@@ -37,7 +37,7 @@ def predicted_tags(
 
 def predicted_texts(outputs: list[list[int]], data: SplitData) -> list[str]:
     """Decodes each row's ids with the tokenizer of the training targets."""
-    part = next(iter(data.members.values()), data)
+    part = data.members_or_self[0]
     tokenizer = TextTokenizer(part.fitted["fields"]["labels"]["state"]["tokenizer"], None)
     return [tokenizer.decode(ids, skips_special=True).strip() for ids in outputs]
 

@@ -79,7 +79,7 @@ def task_for(
 
 def _require_all_inputs(network: nn.Module, info: Info, data: SplitData) -> None:
     """Refuses declared input fields that the network would never be given."""
-    for part in data.members.values() or [data]:
+    for part in data.members_or_self:
         inputs = [name for name, spec in part.fields.items() if spec.role == "input"]
         if part.declared and part.option.fields and ignored_inputs(network, info, inputs):
             raise ConfigError(

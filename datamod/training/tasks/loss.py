@@ -145,7 +145,7 @@ def _require_no_input(name: str, factory: Factory) -> None:
 
     Weights often follow from the label, and would leak the label to the model.
     """
-    for data in factory.data.members.values() or [factory.data]:
+    for data in factory.data.members_or_self:
         is_guessed = not (getattr(data.option, "columns", 0) or getattr(data.option, "fields", 0))
         features = [folded(column["name"]) for column in data.input_state.get("columns", ())]
         if is_guessed and folded(name) in features:

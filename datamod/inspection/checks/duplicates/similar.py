@@ -26,7 +26,7 @@ def similar_samples(inspected: Inspected, group: ColumnKey) -> list[Overlap]:
     Samples that `identical_samples` has found are left out. `group` is the value of --group.
     """
     data, is_asked_for = inspected.data, names_near_copies(inspected, group)
-    parts = list(data.members.values()) or [data]
+    parts = data.members_or_self
     if data.is_stream or len(inspected.splits) < 2:
         return []
     with inspected.borrowed():
