@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -105,6 +106,9 @@ def fit(
     content = metrics_json(metrics)
     rank_zero_only(write_atomically)(folder / "metrics.json", content)
     _log_results(metrics, steps, folder)
+    if trainer.world_size > 1:
+        # Gloo's threads need the GIL to free their last tensors, and abort an exiting Python.
+        time.sleep(0.1)
     return dict(json.loads(content))
 
 
