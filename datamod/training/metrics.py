@@ -17,6 +17,16 @@ def loader_names(trainer: Trainer) -> list[str]:
     return list(map(str, loaders)) if isinstance(loaders, Mapping) else []
 
 
+def plus(total: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """Adds `value` to a running sum, `total[0]`, whose rounding error is carried in `total[1]`.
+
+    This is Kahan's summation. A plain float32 sum drifts over many batches, and MPS has no float64.
+    """
+    value = value + total[1]
+    summed = total[0] + value
+    return torch.stack([summed, (value - (summed - total[0])).nan_to_num(0, 0, 0)])
+
+
 class Scores(torchmetrics.Metric):
     """The loss, with accuracy and balanced accuracy for classes, or with RMSE for regression.
 
@@ -34,14 +44,14 @@ class Scores(torchmetrics.Metric):
         super().__init__()
         self.classes, self.mean = classes, mean
         for name in ("loss_sum", "baseline_sum"):
-            self.add_state(name, torch.zeros(()), dist_reduce_fx="sum")
+            self.add_state(name, torch.zeros(2), dist_reduce_fx="sum")
         for name in ("rows", "hits"):
             self.add_state(name, torch.zeros(classes or 1, dtype=torch.long), dist_reduce_fx="sum")
 
     def update(self, mean_loss: torch.Tensor, outputs: torch.Tensor, targets: torch.Tensor) -> None:
         # Not in place: under ddp_spawn the metric's states start out in memory that all ranks
         # share.
-        self.loss_sum = self.loss_sum + mean_loss * len(targets)
+        self.loss_sum = plus(self.loss_sum, mean_loss * len(targets))
         if self.classes:
             self.rows = self.rows + targets.bincount(minlength=self.classes)
             correct = targets[outputs.argmax(dim=1) == targets]
@@ -50,14 +60,14 @@ class Scores(torchmetrics.Metric):
             self.rows = self.rows + len(targets)
         if self.mean is not None:
             errors = targets.float() - self.mean.to(targets.device)
-            self.baseline_sum = self.baseline_sum + errors.square().sum() / self.mean.numel()
+            self.baseline_sum = plus(self.baseline_sum, errors.square().sum() / self.mean.numel())
 
     def compute(self) -> dict[str, torch.Tensor]:
-        loss = self.loss_sum / self.rows.sum()
+        loss = self.loss_sum[0] / self.rows.sum()
         if not self.classes:
             scores = {"loss": loss, "rmse": loss.sqrt()}
             if self.mean is not None:
-                scores["baseline_rmse"] = (self.baseline_sum / self.rows.sum()).sqrt()
+                scores["baseline_rmse"] = (self.baseline_sum[0] / self.rows.sum()).sqrt()
             return scores
         recalls = (self.hits / self.rows)[self.rows > 0]
         accuracy = self.hits.sum() / self.rows.sum()
@@ -71,7 +81,7 @@ class MeanLoss(Scores):
         super().__init__(0)
 
     def compute(self) -> dict[str, torch.Tensor]:
-        return {"loss": self.loss_sum / self.rows.sum()}
+        return {"loss": self.loss_sum[0] / self.rows.sum()}
 
 
 def merged_results(results: Iterable[Mapping[str, float]]) -> dict[str, float]:

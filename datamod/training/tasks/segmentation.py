@@ -7,6 +7,7 @@ import torchmetrics
 from torch import nn
 
 from datamod.errors import ConfigError
+from datamod.training.metrics import plus
 from datamod.training.networks import widened
 
 AUXILIARY_WEIGHT = 0.5  # of auxiliary heads' losses, as in torchvision's training recipes
@@ -51,7 +52,7 @@ class PixelScores(torchmetrics.Metric):
     def __init__(self, classes: int, ignore: int) -> None:
         super().__init__()
         self.classes, self.ignore = classes, ignore
-        self.add_state("loss_sum", torch.zeros(()), dist_reduce_fx="sum")
+        self.add_state("loss_sum", torch.zeros(2), dist_reduce_fx="sum")
         self.add_state("counts", torch.zeros(3, classes, dtype=torch.long), dist_reduce_fx="sum")
 
     def update(self, mean_loss: torch.Tensor, outputs: torch.Tensor, masks: torch.Tensor) -> None:
@@ -61,7 +62,7 @@ class PixelScores(torchmetrics.Metric):
         # Not in place: under ddp_spawn the metric's states start out in memory that all ranks
         # share.
         self.counts = self.counts + torch.stack([p.bincount(minlength=self.classes) for p in each])
-        self.loss_sum = self.loss_sum + mean_loss * len(true)
+        self.loss_sum = plus(self.loss_sum, mean_loss * len(true))
 
     def compute(self) -> dict[str, torch.Tensor]:
         true, predicted, both = self.counts
@@ -69,7 +70,7 @@ class PixelScores(torchmetrics.Metric):
         # A class that is neither labelled nor predicted has no IoU, and nor has an ignored one.
         has_iou = (either > 0) & (torch.arange(self.classes, device=true.device) != self.ignore)
         return {
-            "loss": self.loss_sum / true.sum(),
+            "loss": self.loss_sum[0] / true.sum(),
             "acc": both.sum() / true.sum(),
             "miou": (both / either)[has_iou].mean(),
         }

@@ -2,7 +2,7 @@
 
 import torch
 
-from datamod.training.metrics import MeanLoss
+from datamod.training.metrics import MeanLoss, plus
 
 
 class MultiLabelScores(MeanLoss):
@@ -35,21 +35,21 @@ class MultiLabelScores(MeanLoss):
 class MultiTargetScores(MeanLoss):
     """The loss and each target's RMSE. With `baseline`, also the RMSE of always predicting it."""
 
-    squares: torch.Tensor  # [2, targets]: the summed squared errors of the model and the baseline
+    squares: torch.Tensor  # a total for `plus`: the model's and the baseline's squared errors
 
     def __init__(self, names: list[str], baseline: torch.Tensor | None) -> None:
         super().__init__()
         self.names, self.baseline = names, baseline
-        self.add_state("squares", torch.zeros(2, len(names)), dist_reduce_fx="sum")
+        self.add_state("squares", torch.zeros(2, 2, len(names)), dist_reduce_fx="sum")
 
     def update(self, mean_loss: torch.Tensor, outputs: torch.Tensor, targets: torch.Tensor) -> None:
         super().update(mean_loss, outputs, targets)
         baseline = 0 if self.baseline is None else self.baseline.to(targets.device)
         errors = torch.stack([outputs - targets, targets - baseline])
-        self.squares = self.squares + errors.square().float().sum(1)
+        self.squares = plus(self.squares, errors.square().float().sum(1))
 
     def compute(self) -> dict[str, torch.Tensor]:
-        scores, rmses = super().compute(), (self.squares / self.rows).sqrt()
+        scores, rmses = super().compute(), (self.squares[0] / self.rows).sqrt()
         for name, (model_rmse, baseline_rmse) in zip(self.names, rmses.T):
             scores[f"{name}/rmse"] = model_rmse
             if self.baseline is not None:
