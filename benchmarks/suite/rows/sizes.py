@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from operator import truediv
 from statistics import median
 from typing import Any
 
@@ -77,21 +78,28 @@ def _speeds(load: Workload, rounds: int) -> Figures:
         loops["loop"] = index_loops(load)["index_select"]
         loops["one thread"] = partial(_on_one_thread, loops["loop"])
     turns = _in_turns(theirs | ours | loops, rounds, partial(Feed.rate, seconds=_TURN))
-    rates = {name: median(each) for name, each in turns.items()}
-    slower = min(rates[name] for name in ours)
-    peer = rates[f"torch {load.workers}"]
-    figures: Figures = {"against torch": (slower / peer, rates["limit"] / peer)}
-    if "seeded limit" in rates:
-        figures["without a seed"] = rates["bare"] / peer
-        figures["the bare loop with a seed"] = rates["seeded limit"] / peer
-    if "hand-over" in rates:
-        figures["the bare loop with a hand-over"] = rates["hand-over"] / peer
+    peer = f"torch {load.workers}"
+
+    def slower_against(other: str) -> float:
+        return min(_ratio(turns, name, other) for name in ours)
+
+    figures: Figures = {"against torch": (slower_against(peer), _ratio(turns, "limit", peer))}
+    if "seeded limit" in turns:
+        figures["without a seed"] = _ratio(turns, "bare", peer)
+        figures["the bare loop with a seed"] = _ratio(turns, "seeded limit", peer)
+    if "hand-over" in turns:
+        figures["the bare loop with a hand-over"] = _ratio(turns, "hand-over", peer)
     if len(theirs) > 1:
-        figures["against torch's best worker count"] = slower / max(rates[name] for name in theirs)
-    if "loop" in rates:
-        figures["against `index_select`"] = slower / rates["loop"]
-        figures["the same on one thread"] = slower / rates["one thread"]
+        figures["against torch's best worker count"] = min(map(slower_against, theirs))
+    if "loop" in turns:
+        figures["against `index_select`"] = slower_against("loop")
+        figures["the same on one thread"] = slower_against("one thread")
     return figures
+
+
+def _ratio(rates: dict[str, list[float]], name: str, other: str) -> float:
+    """The median of the rounds' ratios, from which a drift in the machine's speed cancels out."""
+    return median(map(truediv, rates[name], rates[other]))
 
 
 def _camera(photos: str, size: int, scale: float, rounds: int, cache: bool) -> Figures:
@@ -125,8 +133,8 @@ def _sample_sizes(batch_size: int, scale: float, rounds: int, as_numpy: bool) ->
             "limit": _seeded_limit(load),
         }
         turns = _in_turns(starts, rounds, partial(Feed.rate, seconds=_SWEEP_TURN))
-        peer, loader, module, limit = map(median, turns.values())
-        figures[f"{kilobytes:,} KiB"] = min(loader, module) / peer, limit / peer
+        loader, module, limit = (_ratio(turns, name, "torch") for name in list(starts)[1:])
+        figures[f"{kilobytes:,} KiB"] = min(loader, module), limit
     return figures
 
 
