@@ -107,9 +107,10 @@ class _TensorRows:
         self._dtype, self._shape, self._nbytes = like.dtype, like.shape, like.nbytes
         self.batch = self.tensor = batch_memory.large_tensor((count, *self._shape), self._dtype)
         self._address = self.batch.data_ptr()
-        # Copying raw bytes saves 3 µs a sample, but would miss a complex tensor's lazy conj().
+        # On one thread, copying raw bytes is a fifth faster, but would miss a lazy conj().
         is_lazy = self._dtype.is_complex or like.is_neg()
-        self._moves_bytes = like.numel() <= _ONE_THREAD and not is_lazy
+        is_serial = like.numel() <= _ONE_THREAD or torch.get_num_threads() == 1
+        self._moves_bytes = is_serial and not is_lazy
         self._row_at: Callable[[int], Any] = _bytes_type(self._nbytes).from_address
 
     def copy_in(self, value: Sample) -> bool:
