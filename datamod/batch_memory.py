@@ -37,7 +37,7 @@ class Recycler:
     """
 
     def __init__(self) -> None:
-        self._blocks: list[tuple[np.ndarray, weakref.ref[np.ndarray]]] = []  # the latest first
+        self._blocks: list[tuple[memoryview, weakref.ref[np.ndarray]]] = []  # the latest first
         self._lock = threading.Lock()  # several threads may iterate over one loader
 
     def __reduce__(self) -> tuple[type["Recycler"], tuple[()]]:
@@ -56,19 +56,19 @@ class Recycler:
             return self._lease(nbytes)
 
     def _lease(self, nbytes: int) -> np.ndarray:
-        fitting = (
-            at
-            for at, (block, lease) in enumerate(self._blocks)
-            if lease() is None and nbytes <= len(block) <= nbytes * 1.25
-        )
-        at = next(fitting, None)
-        block = _aligned_bytes(nbytes) if at is None else self._blocks.pop(at)[0]
-        owner = np.frombuffer(block.data, np.uint8, nbytes)
-        if at is None:
+        blocks = self._blocks
+        for at, (block, lease) in enumerate(blocks):
+            if lease() is None and nbytes <= len(block) <= nbytes * 1.25:
+                del blocks[at]
+                break
+        else:
+            block = _aligned_bytes(nbytes).data
             # If sizes vary, idle blocks pile up. Keep only one, to reuse after a short last batch.
-            spare = next((each for each in self._blocks if each[1]() is None), None)
-            self._blocks = [each for each in self._blocks if each is spare or each[1]() is not None]
-        self._blocks = [(block, weakref.ref(owner)), *self._blocks[: _BLOCKS - 1]]
+            spare = next((each for each in blocks if each[1]() is None), None)
+            blocks[:] = [each for each in blocks if each is spare or each[1]() is not None]
+            del blocks[_BLOCKS - 1 :]
+        owner = np.frombuffer(block, np.uint8, nbytes)
+        blocks.insert(0, (block, weakref.ref(owner)))
         return owner
 
 

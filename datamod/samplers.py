@@ -7,7 +7,8 @@ from its `generator` or the global one, and gives the same indices as torch's cl
 
 import inspect
 import reprlib
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
 
@@ -98,9 +99,12 @@ class ArraySampler(data.Sampler[int]):
 def _own_order(cls: Any) -> Any:
     """The `order(key)` method that `cls` itself defines, or None. Other `order`s are ignored."""
     method = cls.order if "order" in vars(cls) else None
-    if callable(method) and list(inspect.signature(method).parameters) != ["self"]:
-        return vars(cls)["order"]
-    return None
+    return vars(cls)["order"] if callable(method) and _takes_key(method) else None
+
+
+@lru_cache(maxsize=64)  # reading a signature takes as long as making a small batch
+def _takes_key(method: Callable[..., object]) -> bool:
+    return list(inspect.signature(method).parameters) != ["self"]
 
 
 def _lacks(sampler: ArraySampler, method: str, result: str) -> str:

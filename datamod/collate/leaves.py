@@ -29,16 +29,15 @@ def stack_tensors(values: Sequence[torch.Tensor], collate_fn_map: object = None)
             f"Batches of {'nested' if first.is_nested else 'sparse'} tensors are not currently "
             "supported by the default collate_fn.\nKeep them as a list with collate.AsList."
         )
-    is_plain = first.is_cpu and not (first.is_quantized or first.requires_grad)
-    room = reserve(first.nbytes * len(values)) if is_plain else None
-    if room is None or set(map(type, values)) != {torch.Tensor}:
+    room = reserve(first.nbytes * len(values)) if first.is_cpu else None
+    if room is None or first.is_quantized or set(map(type, values)) != {torch.Tensor}:
         return torch.stack(tuple(values))
     if len(set(map(_dtype_of, values))) > 1:  # torch promotes dtypes, but not with `out`
         return torch.stack(tuple(values))
     out = tensor_in(room, (len(values), *first.shape), first.dtype)
     try:
         return torch.stack(tuple(values), out=out)
-    except RuntimeError:  # `out` is refused if a later value needs a gradient
+    except RuntimeError:  # `out` is refused if a value needs a gradient
         return torch.stack(tuple(values))
 
 

@@ -158,7 +158,11 @@ def _stack_quickly(samples: Sequence[Sample], collate: Collate) -> Batch:
     if ours := leaves.OURS.get(registered):
         return ours(samples)
     if registered is None and (kind is tuple or kind is list):
-        return [_stack_quickly(values, collate) for values in zip(*samples, strict=True)]
+        batch = []
+        for values in zip(*samples, strict=True):  # a loop, to spare each plain field a call
+            ours = leaves.OURS.get(COLLATE_REGISTRY.get(type(values[0])))
+            batch.append(ours(values) if ours else _stack_quickly(values, collate))
+        return batch
     if registered is None and kind is dict and len(set(map(len, samples))) == 1:
         return {key: _stack_quickly([each[key] for each in samples], collate) for key in first}
     if leaves.stacker(kind) is None or NoneType in map(type, samples):

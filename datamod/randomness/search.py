@@ -8,6 +8,7 @@ look like plain data. One process then calls `missed`, which checks that they hi
 import gc
 import logging
 import types
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
@@ -29,7 +30,7 @@ _ROW_ITEMS, _ROW_DEPTH = 16, 3  # how long and how deep a small row of data may 
 _CODE = (types.FunctionType, types.GeneratorType, types.FrameType, types.ModuleType, type)
 _DESCRIPTORS = (types.MethodDescriptorType, types.GetSetDescriptorType)  # of classes written in C
 # Types that the search does not look into.
-_LEAVES = (*_CODE, *_DESCRIPTORS, *ATOMS, *CONSTANTS, torch.Tensor, logging.Logger)
+_LEAVES = (*_CODE, *_DESCRIPTORS, *ATOMS, *CONSTANTS, array, torch.Tensor, logging.Logger)
 
 
 class Search:

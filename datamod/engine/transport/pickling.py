@@ -26,8 +26,9 @@ _FIELD_BYTES = 64  # an upper bound on the pickled size of a tensor's dtype and 
 def dump_request(setup: EpochSetup | None, indices: Keys, position: int, free: list[int]) -> bytes:
     """Pickle a task for a worker. `free` lists the shared-memory slots that were released."""
     is_packed = type(indices) is np.ndarray and indices.dtype == np.int64 and indices.ndim == 1
-    if is_packed and setup is None:  # the usual case; NumPy's pickling takes ten times as long
-        return pickle.dumps((True, None, bytearray(indices.tobytes()), position, free), 5)
+    # The usual case, for which NumPy's pickling would take ten times as long.
+    if is_packed and not (setup and setup.spares):
+        return pickle.dumps((True, setup, bytearray(indices.tobytes()), position, free), 5)
     return dumps((False, setup, indices, position, free), keep_inside=lambda _: True)
 
 

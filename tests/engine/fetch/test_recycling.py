@@ -42,7 +42,7 @@ def test_what_is_let_go_is_used_again(name):
 
 
 def blocks_of(loader):
-    return [weakref.ref(block) for block, _ in loader._datamod.memory.recycler._blocks]
+    return [weakref.ref(block.obj) for block, _ in loader._datamod.memory.recycler._blocks]
 
 
 @pytest.mark.parametrize("name", DATASETS)
