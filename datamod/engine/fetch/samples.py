@@ -4,6 +4,7 @@ Every inline executor and worker has a `Fetcher`. `MapFetcher.collated` and what
 each batch, and a small batch takes only 50 µs, so lookups are done once an epoch where possible.
 """
 
+from array import array
 from collections.abc import Iterator, MutableSequence, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import groupby
@@ -31,7 +32,7 @@ from datamod.engine.messages import (
 )
 from datamod.epoch.position import Keys, Task
 from datamod.errors import ConfigError, SkipLimitError, StorageError, annotate
-from datamod.indices import as_indices
+from datamod.indices import Indices, as_indices
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.randomness.seeding import derive, derive_each
 from datamod.sources.columns import Guard, NotArrays, subset_guard
@@ -141,6 +142,7 @@ class MapFetcher(Fetcher):
             unwrap_subsets(dataset) if self.spec.batched else (dataset, [])
         )
         self._reads_many = self.spec.batched and bool(getattr(self._source, "__getitems__", None))
+        self._split = None if self._reads_many else _split_rows(self.spec, self._subsets)
         self.gather = self._run = None
         self.guards: list[Guard] = []
         for _ in self._subsets:
@@ -210,7 +212,7 @@ class MapFetcher(Fetcher):
         spec = self.spec
         if not spec.batched:
             keys = [indices]
-        elif type(indices) is np.ndarray and spec.plain_keys:
+        elif type(indices) is np.ndarray and spec.plain_keys and self._split is None:
             keys = indices.tolist()
         else:
             keys = indices if hasattr(indices, "__len__") else list(indices)
@@ -248,8 +250,11 @@ class MapFetcher(Fetcher):
         """The samples, and the `Stage` into which their large fields were copied, if any."""
         source, rows = self._source, keys
         try:
-            for indices in self._subsets:
-                rows = [indices[row] for row in rows]
+            if self._split is not None and type(keys) is np.ndarray:
+                rows = self._split[keys].tolist()
+            else:
+                for indices in self._subsets:
+                    rows = [indices[row] for row in rows]
         except (IndexError, TypeError):
             source, rows = self.spec.dataset, keys  # to raise again below, at the bad key
         samples: list[Sample] = []
@@ -326,6 +331,12 @@ class MapFetcher(Fetcher):
             f"tried in its place. The first was {report.skipped[0]}\n"
             "Use on_error=raise to see the traceback."
         )
+
+
+def _split_rows(spec: FetchSpec, subsets: list[Keys]) -> Indices | None:
+    """A view of the rows of a `split_view`, in which a whole batch is looked up at once."""
+    is_split = len(subsets) == 1 and type(subsets[0]) is array and subsets[0].typecode == "q"
+    return np.asarray(subsets[0]) if is_split and spec.plain_keys and not spec.skips else None
 
 
 def _is_our_collate(collate: object) -> bool:
