@@ -109,6 +109,10 @@ def untransformed(dataset: UserDataset) -> UserDataset:
     return dataset.dataset if isinstance(dataset, Transformed) else dataset
 
 
+class PackedRows(array):  # type: ignore[type-arg]
+    """A split's row numbers: packed like an ndarray, but Python ints, as datasets expect."""
+
+
 def split_view(
     dataset: UserDataset, rows: Indices | None, transform: Callable[[Sample], Sample] | None
 ) -> UserDataset:
@@ -121,6 +125,5 @@ def split_view(
         if kind is Transformed and getattr(transform, "takes_unread", None):
             kind = TransformedUnread
         return dataset if transform is None else kind(dataset, transform)
-    # Packed like an ndarray, but its items are Python ints, which is what datasets expect.
-    numbers: Any = rows if isinstance(rows, RowSet) else array("q", rows.astype("q").tobytes())
+    numbers: Any = rows if isinstance(rows, RowSet) else PackedRows("q", rows.astype("q").tobytes())
     return data.Subset(split_view(dataset, None, transform), numbers)

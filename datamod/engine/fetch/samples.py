@@ -4,7 +4,6 @@ Every inline executor and worker has a `Fetcher`. `MapFetcher.collated` and what
 each batch, and a small batch takes only 50 µs, so lookups are done once an epoch where possible.
 """
 
-from array import array
 from collections.abc import Iterator, MutableSequence, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import groupby
@@ -36,7 +35,7 @@ from datamod.indices import Indices, as_indices
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.randomness.seeding import derive, derive_each
 from datamod.sources.columns import Guard, NotArrays, subset_guard
-from datamod.sources.views import UserDataset
+from datamod.sources.views import PackedRows, UserDataset
 from datamod.sources.wrappers import name_of, reads_like
 
 NO_SAMPLE = -1  # in `Fetcher.note`: no sample is being read
@@ -335,7 +334,7 @@ class MapFetcher(Fetcher):
 
 def _split_rows(spec: FetchSpec, subsets: list[Keys]) -> Indices | None:
     """A view of the rows of a `split_view`, in which a whole batch is looked up at once."""
-    is_split = len(subsets) == 1 and type(subsets[0]) is array and subsets[0].typecode == "q"
+    is_split = len(subsets) == 1 and type(subsets[0]) is PackedRows
     return np.asarray(subsets[0]) if is_split and spec.plain_keys and not spec.skips else None
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from datamod import batch_memory
 from datamod.aliases import Batch, Sample
@@ -107,10 +108,11 @@ class _TensorRows:
         self._dtype, self._shape, self._nbytes = like.dtype, like.shape, like.nbytes
         self.batch = self.tensor = batch_memory.large_tensor((count, *self._shape), self._dtype)
         self._address = self.batch.data_ptr()
-        # On one thread, copying raw bytes is a fifth faster, but would miss a lazy conj().
-        is_lazy = self._dtype.is_complex or like.is_neg()
+        # On one thread, copying raw bytes is a fifth faster. It would miss a lazy conj(), and the
+        # tangent of forward-mode autograd.
+        is_only_bytes = not self._dtype.is_complex and unpack_dual(like).tangent is None
         is_serial = like.numel() <= _ONE_THREAD or torch.get_num_threads() == 1
-        self._moves_bytes = is_serial and not is_lazy
+        self._moves_bytes = is_serial and is_only_bytes
         self._row_at: Callable[[int], Any] = _bytes_type(self._nbytes).from_address
 
     def copy_in(self, value: Sample) -> bool:
@@ -118,10 +120,11 @@ class _TensorRows:
         row = len(self.owners)
         if type(value) is not Tensor or value.dtype is not self._dtype or row == self.count:
             return False
-        if self._moves_bytes and value.is_cpu and value.is_contiguous():
+        is_dense = self._moves_bytes and value.is_cpu and value.is_contiguous()
+        if is_dense and not value.is_neg() and (source := value.data_ptr()):  # 0 for lazy zeros
             if fits := value.shape == self._shape and not value.requires_grad:
                 row_at = self._row_at
-                row_at(self._address + row * self._nbytes).raw = row_at(value.data_ptr())
+                row_at(self._address + row * self._nbytes).raw = row_at(source)
         elif fits := _is_plain(value) and value.shape == self._shape:
             self.batch[row] = value
         return fits

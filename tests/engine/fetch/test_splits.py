@@ -1,5 +1,7 @@
 """A split's rows are looked up a batch at a time, and must act as torch's Subset does."""
 
+from array import array
+
 import numpy as np
 import pytest
 from torch.utils import data
@@ -35,3 +37,12 @@ def test_a_key_beyond_the_split_is_refused_and_a_negative_one_counts_from_its_en
     with pytest.raises(IndexError) as caught:
         list(DataLoader(split, 2, sampler=SubsetRandomSampler([1, 5])))
     assert "sample 5 of" in text_of(caught.value)
+
+
+def test_a_users_own_array_of_indices_may_grow_while_an_iterator_lives():
+    subset = data.Subset(Apply(10), array("q", [1, 2]))
+    loader = DataLoader(subset, 3)
+    first = iter(loader)
+    assert next(first).tolist() == [1, 2]
+    subset.indices.append(9)
+    assert next(iter(loader)).tolist() == [1, 2, 9]

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils import data
 
 from datamod import DataLoader
@@ -57,7 +58,23 @@ def test_a_large_batch_keeps_the_gradient_of_a_later_sample():
 def test_a_large_sample_keeps_a_pending_negation():
     negated = torch.complex(big(0), big(2)).conj().imag.as_strided([20_000], [1])
     assert negated.is_neg() and negated.is_contiguous()
-    assert_same(list(DataLoader([negated] * 2, 2)), list(data.DataLoader([negated] * 2, 2)))
+    for samples in ([negated] * 2, [torch.ones(20_000), negated]):
+        assert_same(list(DataLoader(samples, 2)), list(data.DataLoader(samples, 2)))
+
+
+def test_a_large_sample_may_be_zeros_that_have_no_memory():
+    ones = torch.ones(40_000, requires_grad=True)
+    (zeros,) = torch.autograd.grad(ones.sgn().sum(), ones)
+    assert not zeros.data_ptr()
+    (batch,) = DataLoader([ones.detach(), zeros], 2)
+    assert batch.sum(1).tolist() == [40_000, 0]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_large_samples_keep_their_forward_mode_tangents():
+    with forward_ad.dual_level():
+        (batch,) = DataLoader(Apply(2, lambda n: forward_ad.make_dual(big(0), big(n + 1))), 2)
+        assert forward_ad.unpack_dual(batch).tangent[:, 0, 0, 0].tolist() == [1, 2]
 
 
 def test_a_large_sample_of_another_shape_is_not_broadcast():
