@@ -138,7 +138,8 @@ class ImageField(MediaField[ImageKeys]):
             return {self.name: images}
         # Release 0.1 dropped bad files before the split.
         self.corrected = self.context.run.skips and bool(stored.is_bad.any())
-        stacked = stored.stacked()
+        # Shrunk photos are cropped where they lie. As one array, each batch would copy them whole.
+        stacked = None if self.form.shorter_side else stored.stacked()
         return {self.name: stored if stacked is None else stacked}
 
     def sampled_sizes(self) -> set[Size]:
@@ -201,7 +202,7 @@ class ImageField(MediaField[ImageKeys]):
         is_guessed_grey = options.channels == "auto" and channels == 1
         grey_key = self.context.key("channels") if is_guessed_grey else None
         images = Images(self.media, form, run.resamples, grey_key)
-        images.channels_last = run.resamples and len(sizes) > 1 and channels == 3
+        images.channels_last = run.resamples and bool(form.shorter_side) and channels == 3
         return images
 
     def _declared_size(self) -> Size | None:

@@ -14,6 +14,7 @@ import datamod
 from datamod import transforms as T
 from datamod.datasets.images import decoding, quick_jpeg
 from datamod.datasets.images.decoding import BadImage
+from datamod.sources.views import untransformed
 from datamod.transforms.resampling import resize_image
 from tests import runs
 
@@ -190,10 +191,29 @@ def test_the_cache_shrinks_photos_of_one_size_as_far_as_no_crop_is_enlarged():
         transform = {"train": T.RandomResizedCrop(side), "eval": T.Resize([side, side])}
         settings = {"transform": transform, "split": {"val": 0}, "num_workers": 0}
         pipeline = datamod.DataPipeline(FOLDER | {"cache": True}, **settings)
-        return pipeline.loader("train").dataset[0]["image"].shape
+        return untransformed(pipeline.loader("train").dataset.dataset)[0]["image"].shape
 
     assert cached_shape(80) == (3, 267, 400)  # 0.08 of that is 80 by 80 * 4 / 3
     assert cached_shape(96) == (3, 600, 900)  # too little to gain
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_large_cached_photos_of_one_size_get_the_crops_of_their_files_without_a_gather(channels):
+    (folder := Path("photos/a")).mkdir(parents=True)
+    for number in range(4):
+        Image.fromarray(np.roll(PIXELS, 40 * number, 1)).resize((900, 600)).save(
+            folder / f"{number}.jpg"
+        )
+    settings = {"transform": CROPS, "split": {"val": 0}, "num_workers": 0}
+    cached, read = (
+        datamod.DataPipeline(FOLDER | {"cache": cache, "channels": channels}, **settings).loader(
+            "train"
+        )
+        for cache in (True, False)
+    )
+    assert cached.route().obstacle is not None
+    (ours,), (theirs,) = cached, read
+    assert (ours["image"].float() - theirs["image"]).abs().mean() < 2
 
 
 def test_a_cache_of_mixed_sizes_gives_the_batches_of_the_files(monkeypatch):
