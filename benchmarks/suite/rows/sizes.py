@@ -108,12 +108,19 @@ def _camera(photos: str, size: int, scale: float, rounds: int, cache: bool) -> F
     load = replace(camera(photos, max(size, round(_CAMERA_PHOTOS * scale)), cache), batch_size=size)
     starts: Starts = {
         "torch": partial(basic.like_torch, load, data.DataLoader, 0),
-        "module": partial(basic.module, load, 0),
+        "module": partial(_warm_module if cache else basic.module, load, 0),
         "limit": basic.limit(load).start,
     }
     turns = _in_turns(starts, rounds, partial(Feed.rate, seconds=_TURN), _LONG_TURN)
     peer, ours, limit = map(median, turns.values())
     return {"against torch": (ours / peer, limit / peer)}
+
+
+def _warm_module(load: Workload, workers: int) -> Feed:
+    """As the bare loop is warmed. A cache's first epoch can be long, and would then be its last."""
+    feed = basic.module(load, workers)
+    feed.time()
+    return feed
 
 
 def _sample_sizes(batch_size: int, scale: float, rounds: int, as_numpy: bool) -> Figures:
