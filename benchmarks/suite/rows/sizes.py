@@ -140,8 +140,8 @@ def _sample_sizes(batch_size: int, scale: float, rounds: int, as_numpy: bool) ->
             "limit": _seeded_limit(load),
         }
         turns = _in_turns(starts, rounds, partial(Feed.rate, seconds=_SWEEP_TURN))
-        loader, module, limit = (_ratio(turns, name, "torch") for name in list(starts)[1:])
-        figures[f"{kilobytes:,} KiB"] = min(loader, module), limit
+        slower = min(_ratio(turns, name, "torch") for name in ("loader", "module"))
+        figures[f"{kilobytes:,} KiB"] = slower, _ratio(turns, "limit", "torch")
     return figures
 
 
