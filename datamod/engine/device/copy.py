@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NoReturn
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ import torch
 from datamod import batch_memory
 from datamod.aliases import Batch
 from datamod.engine.device import cuda
+from datamod.engine.device.pinning import raise_error
 from datamod.engine.fetch.samples import BatchTransform
 from datamod.engine.messages import Delivery, EpochSetup, Executor, FetchSpec, Nothing
 from datamod.epoch.position import Task
@@ -97,7 +97,7 @@ class CopiedAhead(Executor):
             delivery = self._read()
             return (lambda: None) if delivery is None else self._begin(delivery)
         except Exception as error:
-            return partial(_raise, error)
+            return partial(raise_error, error)
 
     def _read(self) -> Delivery | None:
         pinned: dict[int, torch.Tensor] = {}
@@ -137,10 +137,6 @@ class CopiedAhead(Executor):
         else:  # copy from the pinned tensor itself, or its allocator would not track the copy
             source = block.view(leaf.dtype).view(leaf.shape)
         return cuda.start_copy(source, self._device)
-
-
-def _raise(error: Exception) -> NoReturn:
-    raise error
 
 
 def _hand_over(

@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable
-from concurrent.futures import Future
+from functools import partial
+from typing import NoReturn
 
 import torch
 
@@ -46,9 +47,16 @@ class PinningThread:
 
     def start(self, answer: Callable[[], Answer]) -> Callable[[], Answer]:
         """Start pinning, and return a function that gives the pinned answer or raises its error."""
-        outcome: Future[Answer] = Future()
         try:  # call `answer` in this thread, because it reserves the worker's shared memory
-            outcome = self._thread.submit(pinned_answer, answer())
+            unpinned = answer()
         except Exception as error:
-            outcome.set_exception(error)
-        return outcome.result
+            return partial(raise_error, error)
+        try:
+            return self._thread.submit(pinned_answer, unpinned).result
+        except RuntimeError:  # the main thread has ended, and with it all thread pools
+            return partial(pinned_answer, unpinned)
+
+
+def raise_error(error: Exception) -> NoReturn:
+    """For `partial`, to raise an error when its batch is due."""
+    raise error

@@ -123,6 +123,12 @@ def test_a_death_that_is_seen_early_loses_no_batch(early, tmp_path):
         )
 
 
+def test_pinning_goes_on_after_the_main_thread_has_ended(early, monkeypatch):
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)  # as Python then sets it
+    batches = list(DataLoader(Apply(4), num_workers=1, collate_fn=Noted, pin_memory=True))
+    assert [(batch.rows, len(batch.pinned_in)) for batch in batches] == [([n], 1) for n in range(4)]
+
+
 def test_a_batch_does_not_wait_for_the_next_one(accelerator):
     asked = threading.Event()
     dataset = Apply(2, lambda row: str(row == 0 or asked.wait(20)))
