@@ -10,13 +10,6 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUD
 QUIET = "loader=gpu trainer.enable_progress_bar=false"
 
 
-@pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
-    pytest.importorskip("lightning")
-    pytest.importorskip("hydra")
-    monkeypatch.chdir(tmp_path)
-
-
 def weights_after(overrides, folder):
     from datamod import compose
     from datamod.training.run import fit
