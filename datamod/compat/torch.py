@@ -80,3 +80,8 @@ def untyped_storage(storage: torch.TypedStorage) -> torch.UntypedStorage:
 
 def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def current_raw_stream(device_index: int) -> int:
+    """The address of the current CUDA stream, without the cost of making a Stream object."""
+    return torch._C._cuda_getCurrentRawStream(device_index)

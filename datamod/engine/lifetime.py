@@ -10,9 +10,11 @@ from datamod.engine.autotune.holdings import Holdings
 from datamod.engine.dataset_epoch import Told
 from datamod.engine.device import cuda
 from datamod.engine.device.copy import CopiedAhead, OnDevice
+from datamod.engine.device.locked_slots import CopiedFromSlots
 from datamod.engine.diagnostics.stale_dataset import PublicAttributes
 from datamod.engine.messages import Executor, FetchSpec
 from datamod.engine.options import PassOptions
+from datamod.engine.transport.slots import MappedSlot
 from datamod.engine.workers.executors import ENDED_WORKERS, Gathering, Inline, Pool, PoolWorker
 from datamod.engine.workers.main import Identity, base_seed_for
 from datamod.engine.workers.process import ProcessWorker
@@ -59,8 +61,14 @@ class WorkerSet:
             return self._reader(options, spec)
         reader = self._reader(options, replace(spec, transform=None))
         if cuda.has_streams(device) and not spec.resident:
-            reader = CopiedAhead(reader, device)
+            if isinstance(reader, Inline):
+                reader = CopiedAhead(reader, device)
+            else:
+                reader = CopiedFromSlots(reader, device, self._held_slots)
         return OnDevice(reader, spec, device)
+
+    def _held_slots(self) -> list[MappedSlot]:
+        return self._pool.held_slots() if self._pool else []
 
     def fresh_pool(self, holdings: Holdings, hire: Callable[[], Pool]) -> Pool:
         """The current pool if its workers' copies match `holdings`, or else a new one: `hire()`."""
@@ -84,8 +92,7 @@ class WorkerSet:
             choice.reopen()
         if options.backend == "inline" or (options.backend == "tuned" and choice.is_inline):
             ahead = options.prefetch * options.workers if spec.seed is None else 0
-            is_plain = spec.transform is None and not (spec.resident or spec.pins)
-            if options.gathers_in_runs and is_plain:
+            if options.gathers_in_runs and spec.transform is None and not spec.pins:
                 return Gathering(spec, ahead, recycler)
             return Inline(spec, ahead, recycler)
         if options.backend == "tuned":

@@ -1,5 +1,6 @@
 """Pinning, copies and transforms on a real GPU."""
 
+import gc
 import os
 import signal
 import threading
@@ -11,7 +12,8 @@ from torch.utils import data
 
 from datamod import DataLoader, transforms
 from datamod.collate import Pad
-from datamod.engine.device import cuda
+from datamod.engine.device import cuda, resident
+from datamod.engine.transport import slots
 from datamod.errors import DataWarning
 from datamod.sources import ArrayDataset, Ragged
 
@@ -91,6 +93,25 @@ def test_a_killed_worker_loses_nothing(tmp_path):
     assert torch.cat([batch["row"] for batch in batches]).tolist() == list(range(640))
 
 
+def test_slots_are_locked_once_and_can_be_locked_again_by_the_next_workers():
+    gc.collect()  # other tests' workers
+    for _ in range(3):
+        with DataLoader(Filled(), 16, num_workers=2, persistent_workers=True, device="cuda") as own:
+            assert_whole([*own, *own])
+            memories = [slot.memory for inbox in slots._inboxes for slot in inbox._slots.values()]
+            views = [torch.frombuffer(memory, dtype=torch.uint8) for memory in memories]
+            assert 2 <= len(views) <= 10 and all(view.is_pinned() for view in views)
+        assert not any(view.is_pinned() for view in views)
+
+
+def test_pages_that_cannot_be_locked_leave_no_error_behind():
+    block = np.ones(1 << 20, np.uint8)
+    assert cuda.lock_pages(block.ctypes.data, block.nbytes)
+    assert not cuda.lock_pages(block.ctypes.data, block.nbytes)
+    assert torch.ones(3, device="cuda").sum().item() == 3
+    cuda.unlock_pages(block.ctypes.data)
+
+
 class Noted:
     def __init__(self, rows):
         self.thread = None
@@ -126,13 +147,26 @@ def test_auto_forks_its_workers_after_cuda_has_started():
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bool, torch.bfloat16, torch.float64])
-def test_resident_batches_are_those_of_the_cpu_and_own_their_memory(dtype):
-    dataset = data.TensorDataset(torch.randint(200, (1000, 3, 5)).to(dtype), torch.arange(1000))
+def test_resident_batches_are_those_of_the_cpu_and_own_their_memory(dtype, monkeypatch):
+    images = torch.randint(200, (1000, 3, 5)).to(dtype)
+    dataset, runs = data.TensorDataset(images, torch.arange(1000), torch.zeros(1000, 0)), []
+    gather = resident._gathered_apart
+    monkeypatch.setattr(resident, "_gathered_apart", lambda *a: runs.append(gather(*a)) or runs[-1])
     settings = {"batch_size": 7, "shuffle": True, "seed": 0}
     there = list(DataLoader(dataset, device="cuda", resident=True, **settings))
     here = list(DataLoader(dataset, **settings))
     torch.testing.assert_close(there, here, rtol=0, atol=0, check_device=False)
-    assert all(x.is_cuda and x.untyped_storage().nbytes() == x.nbytes for x, _ in there)
+    assert all(x.is_cuda and x.untyped_storage().nbytes() == x.nbytes for x, *_ in there)
+    assert sum(map(len, runs)) == 3 * len(there)
+
+
+def test_a_resident_batch_is_ready_on_whichever_stream_asks_for_it():
+    batches = iter(DataLoader(torch.arange(1, 7), 2, seed=0, device="cuda", resident=True))
+    for _ in range(20):
+        stall()
+    next(batches)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert next(batches).tolist() == [3, 4]
 
 
 @pytest.mark.slow

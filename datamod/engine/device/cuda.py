@@ -1,10 +1,12 @@
 """The calls that need a GPU, in one place so that tests can replace them."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 
 import torch
+
+_PORTABLE = 1  # cudaHostRegisterPortable: the pages count as pinned for every device
 
 
 def has_streams(device: torch.device) -> bool:
@@ -44,6 +46,23 @@ def start_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 def used_on(tensor: torch.Tensor, stream: torch.cuda.Stream) -> None:
     """Keep the tensor's memory from being reused until the stream's queued work is done."""
     tensor.record_stream(stream)
+
+
+def lock_pages(address: int, nbytes: int) -> bool:
+    """Page-lock memory, so that a GPU can read it. False if the system does not allow that."""
+    index, register = torch.cuda.current_device(), torch.cuda.cudart().cudaHostRegister
+    # CUDA would report a refusal again at the calling thread's next kernel, so another thread asks.
+    # Python starts none once its main thread has ended.
+    with (
+        suppress(RuntimeError),
+        ThreadPoolExecutor(1, "", torch.cuda.set_device, (index,)) as other,
+    ):
+        return int(other.submit(register, address, nbytes, _PORTABLE).result()) == 0
+    return False
+
+
+def unlock_pages(address: int) -> None:
+    torch.cuda.check_error(int(torch.cuda.cudart().cudaHostUnregister(address)))
 
 
 def copying_thread() -> ThreadPoolExecutor:

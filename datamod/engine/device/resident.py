@@ -1,12 +1,23 @@
 """`resident=True`: keeping a whole dataset on the device, and indexing its batches there."""
 
+from collections.abc import Iterator
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 import torch
 
+from datamod.aliases import Batch
+from datamod.compat.torch import current_raw_stream
 from datamod.engine.device.copy import narrowed
-from datamod.engine.fetch.gather import Gather, gatherable_columns, only_stacks, tree_reader
+from datamod.engine.fetch.gather import (
+    Gather,
+    Reader,
+    gatherable_columns,
+    only_stacks,
+    tree_reader,
+    tree_runner,
+)
 from datamod.engine.messages import FetchSpec
 from datamod.errors import ConfigError, conflict
 from datamod.indices import Indices
@@ -44,6 +55,9 @@ def compile_resident(spec: FetchSpec, device: torch.device) -> Gather:
 
     columns = {path: upload(column) for path, column in flat_columns(tree)}
     read = tree_reader(tree, list, lambda path, _: partial(columns[path].index_select, 0))
+    gather: Reader = tree_runner(
+        tree, list, lambda path, _: partial(_gathered_apart, columns[path])
+    )
 
     def sent(wanted: Indices) -> torch.Tensor:
         # On a GPU an out-of-range index is fatal. Read as unsigned, negative indices are huge.
@@ -51,7 +65,26 @@ def compile_resident(spec: FetchSpec, device: torch.device) -> Gather:
             raise IndexError
         return torch.from_numpy(wanted).to(device, non_blocking=True)
 
-    return Gather(lambda own: read(sent(own)), row_bytes, False, guards)
+    def run(wanted: Indices) -> Iterator[Batch]:
+        """It ends early if the consumer moves to another stream, which would not wait for it."""
+        with torch.inference_mode(False):  # later batches may be asked for outside that mode
+            batches = iter(gather(sent(wanted)))
+        if device.type != "cuda":
+            return batches
+        stream = current_raw_stream(device.index)
+        return takewhile(lambda _: current_raw_stream(device.index) == stream, batches)
+
+    return Gather(lambda own: read(sent(own)), row_bytes, False, guards, run)
+
+
+def _gathered_apart(column: torch.Tensor, rows: torch.Tensor) -> list[torch.Tensor]:
+    """The batches of [batches, batch size] rows, each in its own memory, by two kernels in all."""
+    count, size = rows.shape
+    whole = column.index_select(0, rows.flatten())
+    batches = list(map(torch.empty_like, [whole[:size]] * count))
+    if whole.numel():  # or CUDA's version divides by zero
+        torch.split_with_sizes_copy(whole, [size] * count, out=batches)  # one kernel needs `out`
+    return batches
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -42,7 +42,7 @@ def compile_gather(spec: FetchSpec) -> Gather:
     run: Callable[[Indices], Iterator[Batch]] | None = None
     if only_stacks(collate):
         read = tree_reader(tree, list, lambda path, column: column.take)
-        run = _tree_runner(tree, list, lambda path, each: each.take_each or partial(map, each.take))
+        run = tree_runner(tree, list, lambda path, each: each.take_each or partial(map, each.take))
     else:
         assert isinstance(collate, collates.Collate)
         assemble = tree_reader(tree, collate.tuple_type, lambda path, column: next)
@@ -53,7 +53,7 @@ def compile_gather(spec: FetchSpec) -> Gather:
 
         # `padded_run` replaces `Pad.combine`, so it would bypass a subclass's override.
         if type(collate) is collates.Pad and _pads_each_alone(collate, columns):
-            run = _tree_runner(tree, tuple, partial(_padder, collate))
+            run = tree_runner(tree, tuple, partial(_padder, collate))
     return Gather(
         _through(chosen, read),
         sum(column.row_bytes for column in columns.values()),
@@ -134,13 +134,13 @@ def tree_reader(
     return lambda argument: tuples([read(argument) for read in readers])
 
 
-def _tree_runner(
+def tree_runner(
     tree: Tree, tuples: type, leaf: Callable[[Path, Column], Reader], path: Path = ()
 ) -> Callable[[Indices], Iterator[Batch]]:
     """Like `tree_reader`, for leaves that return an iterator of batches."""
     if isinstance(tree, Column):
         return leaf(path, tree)
     keys = keys_of(tree) or ()
-    runs = [_tree_runner(tree[key], tuples, leaf, (*path, key)) for key in keys]
+    runs = [tree_runner(tree[key], tuples, leaf, (*path, key)) for key in keys]
     nest = (lambda parts: dict(zip(keys, parts))) if isinstance(tree, dict) else tuples
     return lambda rows: map(nest, zip(*[run(rows) for run in runs]) if runs else [()] * len(rows))

@@ -206,27 +206,39 @@ class Outbox:
         self._memory = slot.open()
 
 
+class MappedSlot:
+    """A worker's slot, as its parent sees it."""
+
+    def __init__(self, memory: mmap.mmap) -> None:
+        self.memory, self.address = memory, _address(memory)
+        # The array that the views of the slot's batch keep alive, if any.
+        self.owner: Callable[[], np.ndarray | None] = lambda: None
+        # For device/locked_slots.py: `unlock` is set while the memory is page-locked.
+        self.may_lock = True
+        self.unlock: Callable[[], object] | None = None
+
+
 class Inbox:
     """The parent's end of the transport, which rebuilds batches and tracks the slots they hold."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._memories: dict[int, mmap.mmap] = {}
-        # For each slot that was sent here, the array that its batch's views keep alive, if any.
-        self._owners: dict[int, Callable[[], np.ndarray | None]] = {}
+        self._slots: dict[int, MappedSlot] = {}
+        self._lent: dict[int, MappedSlot] = {}  # those that the worker has not been given back
         self._retired: set[int] = set()
         self._has_large = False
         _inboxes.add(self)
 
     def retire_held_slots(self) -> None:
         """Keep the slots that batches hold now from ever being written again."""
-        self._retired.update(self._held())
+        self._retired.update(self.held())
 
     def holds_a_large_batch(self) -> bool:
-        return self._has_large and any(len(self._memories[slot]) > _LARGE for slot in self._held())
+        return self._has_large and any(len(slot.memory) > _LARGE for slot in self.held().values())
 
-    def _held(self) -> list[int]:
-        return [slot for slot, owner in self._owners.copy().items() if owner() is not None]
+    def held(self) -> dict[int, MappedSlot]:
+        """The slots of batches that are still in use, by number."""
+        return {n: slot for n, slot in self._lent.copy().items() if slot.owner() is not None}
 
     def read(self) -> Envelope:
         """Take one message off the pipe. It raises only if the pipe is broken."""
@@ -234,19 +246,19 @@ class Inbox:
         _, slot, size, _ = message
         if slot >= 0:
             if size:
-                self._memories[slot] = receive_segment(self._connection, size)
+                self._slots[slot] = MappedSlot(receive_segment(self._connection, size))
                 self._has_large |= size > _LARGE
-            self._owners[slot] = lambda: None
+            self._lent[slot] = self._slots[slot]
         return message
 
     def open(self, message: Envelope) -> Answer:
         """The value in a message from `read`. Its tensors hold their slot until they are freed."""
         payload, slot, size, buffers = message
         if slot >= 0:
-            owner = np.frombuffer(self._memories[slot], np.uint8)
+            owner = np.frombuffer(self._slots[slot].memory, np.uint8)
             buffers = [owner[start:stop] for start, stop in buffers]
             if self._may_keep():
-                self._owners[slot] = lease = weakref.ref(owner)
+                self._slots[slot].owner = lease = weakref.ref(owner)
                 _kept.append(lease)
             else:
                 buffers = [buffer.copy() for buffer in buffers]
@@ -260,17 +272,17 @@ class Inbox:
         """Whether one more batch may stay in its slot. Live slots are counted only near a limit."""
         if len(_kept) >= _KEPT_PER_PROCESS:
             _kept[:] = [lease for lease in _kept if lease() is not None]
-        has_room = len(self._owners) < _KEPT_PER_WORKER or len(self._held()) < _KEPT_PER_WORKER
+        has_room = len(self._lent) < _KEPT_PER_WORKER or len(self.held()) < _KEPT_PER_WORKER
         return has_room and len(_kept) < _KEPT_PER_PROCESS
 
     def released(self) -> list[int]:
         """The slots that were freed since the last call, for `Outbox.release`."""
-        free = [slot for slot, owner in self._owners.items() if owner() is None]
+        free = [number for number, slot in self._lent.items() if slot.owner() is None]
         for at, slot in enumerate(free):
-            del self._owners[slot]
+            del self._lent[slot]
             if slot in self._retired:
                 self._retired.remove(slot)
-                del self._memories[slot]
+                del self._slots[slot]
                 free[at] = ~slot
         return free
 

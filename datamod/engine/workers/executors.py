@@ -19,8 +19,9 @@ from datamod.engine.fetch.samples import NO_SAMPLE, MapFetcher, describe
 from datamod.engine.fetch.streams import StreamFetcher
 from datamod.engine.messages import Delivery, EpochSetup, Executor, FetchSpec, Nothing
 from datamod.engine.transport.exceptions import Answer, Failure
+from datamod.engine.transport.slots import MappedSlot
 from datamod.engine.workers.main import Identity
-from datamod.engine.workers.process import Died
+from datamod.engine.workers.process import Died, ProcessWorker
 from datamod.epoch.position import Keys, Task, process_rank
 from datamod.errors import DataWarning, WorkerError
 from datamod.randomness.seeding import derive
@@ -193,6 +194,11 @@ class Pool(Executor):
         if self._pinner and self._pending:
             self._pin_ahead(self._pinner)
         return tuple.__new__(Delivery, (mark, batch, report))
+
+    def held_slots(self) -> list[MappedSlot]:
+        """The shared memory of the delivered batches that are still in use."""
+        processes = [each for each in self._workers if isinstance(each, ProcessWorker)]
+        return [slot for worker in processes for slot in worker.held_slots()]
 
     def _receive(self) -> tuple[int, Callable[[], Answer]]:
         while True:

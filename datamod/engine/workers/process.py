@@ -10,7 +10,7 @@ import sysconfig
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.context import BaseContext
@@ -26,7 +26,7 @@ from datamod.engine.messages import EpochSetup, FetchSpec
 from datamod.engine.transport import pickling
 from datamod.engine.transport.exceptions import Answer
 from datamod.engine.transport.shared_memory import receive_segment
-from datamod.engine.transport.slots import Inbox, forking_a_worker
+from datamod.engine.transport.slots import Inbox, MappedSlot, forking_a_worker
 from datamod.engine.workers.main import Identity, serve
 from datamod.engine.workers.signals import handled_signals, held_back
 from datamod.epoch.position import Keys
@@ -202,6 +202,9 @@ class ProcessWorker:
         was_killed = -code == getattr(signal, "SIGKILL", None)
         hint = ", often a sign that memory ran out" if was_killed else ""
         return f"exited unexpectedly: it is killed by signal: {signal.strsignal(-code)}{hint},"
+
+    def held_slots(self) -> Iterable[MappedSlot]:
+        return self._inbox.held().values()
 
     def sample_position(self) -> int:
         return NO_SAMPLE if self._note is None else int(self._note[0])

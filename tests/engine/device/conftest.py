@@ -1,6 +1,7 @@
 """The CPU as a device with streams, whose copies happen as late as CUDA would be allowed to."""
 
 import ctypes
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -17,16 +18,25 @@ class LateGpu:
     def __init__(self):
         self.queue, self.done, self.awaited = [], 0, 0
         self.lags = False  # the consumer's stream too, so batches are whole only after catch_up()
-        self.calls = []
+        self.calls, self.locked = [], {}
 
     def run_until(self, place):
         while self.done < place:
-            target, source = self.queue[self.done]
-            ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
+            target, address, _ = self.queue[self.done]
+            ctypes.memmove(target.data_ptr(), address, target.nbytes)
             self.done += 1
 
     def catch_up(self):
         self.run_until(self.awaited)
+
+    def synchronize(self):
+        self.run_until(len(self.queue))
+
+    def is_reading(self, address, nbytes):
+        return any(0 <= at - address < nbytes for _, at, _ in self.queue[self.done :])
+
+    def is_locked(self, address):
+        return any(0 <= address - start < size for start, size in self.locked.items())
 
     def record_event(self):
         return len(self.queue)
@@ -37,7 +47,9 @@ class LateGpu:
             self.catch_up()
 
     def start_copy(self, tensor, device):
-        self.queue.append((torch.zeros_like(tensor), tensor))
+        # torch's allocator keeps its own blocks for a copy, but nobody keeps a locked slot.
+        guard = None if self.is_locked(tensor.data_ptr()) else tensor
+        self.queue.append((torch.zeros_like(tensor), tensor.data_ptr(), guard))
         return self.queue[-1][0]
 
     def pinned_copy(self, tensor):
@@ -46,6 +58,17 @@ class LateGpu:
 
     def used_on(self, tensor, stream):
         self.calls.append(("use", tensor.nbytes))
+
+    def lock_pages(self, address, nbytes):
+        assert not self.is_locked(address)
+        self.calls.append(("lock", nbytes))
+        self.locked[address] = nbytes
+        return True
+
+    def unlock_pages(self, address):
+        assert not self.is_reading(address, self.locked[address])
+        ctypes.string_at(address, 1)  # it must still be mapped
+        del self.locked[address]
 
     def sizes(self, call):
         return [nbytes for name, nbytes in self.calls if name == call]
@@ -61,6 +84,9 @@ def gpu(monkeypatch):
     monkeypatch.setattr(cuda, "copying_thread", lambda: ThreadPoolExecutor(1))
     for name in ("side_stream", "current_stream"):
         monkeypatch.setattr(cuda, name, lambda device: late)
-    for name in ("start_copy", "pinned_copy", "used_on"):
+    for name in ("start_copy", "pinned_copy", "used_on", "lock_pages", "unlock_pages"):
         monkeypatch.setattr(cuda, name, getattr(late, name))
-    return late
+    yield late
+    if late.locked:
+        gc.collect()
+    assert not late.locked

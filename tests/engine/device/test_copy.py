@@ -85,6 +85,29 @@ def test_resident_arrays_are_copied_once_and_give_the_same_batches(gpu):
     assert_same(list(resident), expected[1])
 
 
+def test_a_resident_run_is_one_gather_and_each_batch_owns_its_memory(gpu):
+    dataset = ArrayDataset(np.arange(400.0).reshape(200, 2), np.arange(200))
+    settings, gathers = {"batch_size": 3, "shuffle": True, "seed": 0}, []
+
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            gathers.append(function is torch.Tensor.index_select)
+            return function(*arguments, **keywords or {})
+
+    with Counting():
+        batches = list(DataLoader(dataset, device="cpu", resident=True, **settings))
+    assert_same(batches, list(DataLoader(dataset, **settings)))
+    assert 0 < sum(gathers) <= 8 < len(batches)
+    assert all(x.untyped_storage().nbytes() == x.nbytes for batch in batches for x in batch)
+
+
+def test_one_look_in_inference_mode_leaves_resident_batches_fit_for_training(gpu):
+    batches = iter(DataLoader(np.arange(9.0), device="cpu", resident=True, seed=0))
+    with torch.inference_mode():
+        next(batches)
+    assert [batch.is_inference() for batch in batches] == [False] * 8
+
+
 def test_a_resident_gather_names_a_row_that_is_out_of_range():
     with pytest.raises(IndexError):
         list(DataLoader(np.arange(3), sampler=[7], device="meta", resident=True))
