@@ -62,7 +62,9 @@ class WorkerSet:
         reader = self._reader(options, replace(spec, transform=None))
         if cuda.has_streams(device) and not spec.resident:
             if isinstance(reader, Inline):
-                reader = CopiedAhead(reader, device)
+                # A stream or a user's sampler may not give a batch again after a `break`.
+                reads_ahead = options.plan is not None and options.plan.can_draw_ahead
+                reader = CopiedAhead(reader, device, reads_ahead)
             else:
                 reader = CopiedFromSlots(reader, device, self._held_slots)
         return OnDevice(reader, spec, device)

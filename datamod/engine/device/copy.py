@@ -76,10 +76,13 @@ class CopiedAhead(Executor):
 
     Every copy is made from torch's pinned allocator, which reuses no block until its copies have
     ended. So a worker's shared memory can be reused as soon as its batch is in pinned memory.
+
+    Without `reads_ahead`, a batch is read and copied only when it is asked for.
     """
 
-    def __init__(self, executor: Executor, device: torch.device) -> None:
+    def __init__(self, executor: Executor, device: torch.device, reads_ahead: bool = True) -> None:
         self._executor, self._device, self._stream = executor, device, cuda.side_stream(device)
+        self._reads_ahead = reads_ahead
 
     def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
         self._executor.start(setup, tasks, first_worker)
@@ -87,7 +90,7 @@ class CopiedAhead(Executor):
 
     def next(self) -> Delivery | None:
         due, self._ahead = self._ahead or self._stage(), None
-        if (delivery := due()) is not None:
+        if (delivery := due()) is not None and self._reads_ahead:
             self._ahead = self._stage()
         return delivery
 

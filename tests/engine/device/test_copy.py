@@ -57,6 +57,31 @@ def test_copying_ahead_changes_no_batch_and_no_resume(gpu, dataset, workers):
     assert gpu.queue
 
 
+class Once(torch.utils.data.IterableDataset):
+    def __init__(self, count):
+        self.rows = iter(range(count))
+
+    def __iter__(self):
+        return self.rows
+
+
+@pytest.mark.parametrize("source", ["stream", "sampler"])
+def test_a_break_loses_no_batch_of_what_can_be_read_only_once(gpu, source):
+    def passes(kind, **settings):
+        given = {"dataset": Apply(9), "sampler": iter(range(9))}
+        loader = kind(**{"dataset": Once(9)} if source == "stream" else given, **settings)
+        return flat([next(iter(loader))]), flat(loader)
+
+    theirs = passes(torch.utils.data.DataLoader, batch_size=2)
+    assert passes(DataLoader, batch_size=2, device="cpu") == theirs == ([0, 1], [*range(2, 9)])
+    assert gpu.queue
+
+
+def test_batches_of_a_known_order_are_copied_one_ahead(gpu):
+    next(iter(DataLoader(Apply(9), 2, shuffle=True, seed=0, device="cpu")))
+    assert len(gpu.queue) == 2
+
+
 def test_a_gather_is_built_in_pinned_memory_with_no_further_copy(gpu):
     dataset = ArrayDataset(np.arange(12.0).reshape(6, 2), np.arange(6))
     assert_same(list(DataLoader(dataset, 3, device="cpu")), list(DataLoader(dataset, 3)))
