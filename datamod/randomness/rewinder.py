@@ -42,7 +42,7 @@ class Rewinder:
                 saved = value.clone() if isinstance(value, torch.Tensor) else value.copy()
                 self._steps.append(partial(_refill_array, value, saved))
             self._steps += _ways_back(value)
-            if _runs_out(value):
+            if runs_out(value):
                 self.obstacle = self.obstacle or path
 
     def rewind(self) -> None:
@@ -69,7 +69,7 @@ def _ways_back(value: Any) -> Iterator[Callable[[], object]]:
                 yield partial(_refill_mapping, held, dict(held))
 
 
-def _runs_out(value: object) -> bool:
+def runs_out(value: object) -> bool:
     """Whether `value` is a generator or a built-in iterator, which cannot be rewound."""
     if not issubclass(type(value), Iterator) or hasattr(value, "__dict__"):
         return False
