@@ -86,14 +86,9 @@ class BatchReport:
 
 
 Fetched = tuple[Batch, BatchReport | None]
-
-
-class Delivery(NamedTuple):
-    """An executor's result for one task."""
-
-    mark: Bookmark  # the resume position after this batch
-    batch: Batch  # or a `Nothing`
-    report: BatchReport | None
+# An executor's result for one task: the resume position after it, the batch or a `Nothing`, and the
+# report. A named tuple would take five times as long to make and unpack.
+Delivery = tuple[Bookmark, Batch, BatchReport | None]
 
 
 class Executor(Protocol):

@@ -166,8 +166,9 @@ class Tuned(Executor):
                 )
                 raise _Doubt("it changed in mid-epoch")
             if (delivery := pool.next()) is not None:
-                if (report := delivery.report) and report.skipped:
-                    here = self._inline.run(self._tasks.drawn[0]).report
+                _, _, report = delivery
+                if report and report.skipped:
+                    _, _, here = self._inline.run(self._tasks.drawn[0])
                     if here is None or len(here.skipped) != len(report.skipped):
                         raise _Doubt("a worker skipped a sample that can be read here")
                 self._tasks.drawn.popleft()

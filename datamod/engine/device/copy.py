@@ -50,14 +50,14 @@ class OnDevice(Executor):
         self._transform = BatchTransform(self._spec, "inline", setup.epoch, generator)
 
     def next(self) -> Delivery | None:
-        if (delivery := self._executor.next()) is None or isinstance(delivery.batch, Nothing):
-            return delivery
+        if (delivery := self._executor.next()) is None:
+            return None
         mark, batch, report = delivery
         if not self._has_arrived(batch):
             batch = map_leaves(batch, "to", self._moved)
         elif self._spec.transform is None:
             return delivery
-        return Delivery(mark, self._transform(batch, mark.position, report), report)
+        return mark, self._transform(batch, mark.position, report), report
 
     def _moved(self, leaf: Batch) -> Batch:
         return narrowed(leaf, self._device).to(self._device)
@@ -118,10 +118,11 @@ class CopiedAhead(Executor):
             return self._executor.next()
 
     def _begin(self, delivery: Delivery) -> Due:
+        mark, batch, report = delivery
         copies: list[torch.Tensor] = []
         with cuda.on_stream(self._stream):
-            batch = map_leaves(delivery.batch, "to", partial(self._copy, copies))
-        copied = Delivery(delivery.mark, batch, delivery.report)
+            batch = map_leaves(batch, "to", partial(self._copy, copies))
+        copied = mark, batch, report
         return partial(_hand_over, self._device, self._stream.record_event(), copies, copied)
 
     def _copy(self, copies: list[torch.Tensor], leaf: Batch) -> Batch:

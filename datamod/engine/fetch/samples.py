@@ -173,8 +173,7 @@ class MapFetcher(Fetcher):
                 for holds in guards:
                     if not holds():
                         return
-                # Measured: this takes half the time of Delivery(...).
-                yield tuple.__new__(Delivery, (mark, next(batches), None))
+                yield mark, next(batches), None
 
     def collated(self, indices: Keys, position: int) -> Fetched:
         for holds in self.guards:

@@ -95,8 +95,8 @@ class Inline(Executor):
             task = self._drawn.popleft()
         if task is None:
             return None
-        delivery = self.run(task)
-        if delivery.batch is _ENDED:
+        _, batch, _ = delivery = self.run(task)
+        if batch is _ENDED:
             self._tasks = iter(())
             self._drawn.clear()
         return delivery
@@ -110,7 +110,7 @@ class Inline(Executor):
         finally:
             destination.allocate = usual
         batch, report = pinned(fetched) if self._pins else fetched
-        return tuple.__new__(Delivery, (mark, batch, report))  # in half the time of Delivery(...)
+        return mark, batch, report
 
 
 class Gathering(Inline):
@@ -193,7 +193,7 @@ class Pool(Executor):
             self._assign(number)
         if self._pinner and self._pending:
             self._pin_ahead(self._pinner)
-        return tuple.__new__(Delivery, (mark, batch, report))
+        return mark, batch, report
 
     def held_slots(self) -> list[MappedSlot]:
         """The shared memory of the delivered batches that are still in use."""
