@@ -21,16 +21,16 @@ class Masks(NamedTuple):
     def cut(self, windows: np.ndarray, size: tuple[int, int]) -> "Masks":
         """Crops and resizes by nearest neighbour, so that no two classes are blended."""
         rows, columns = (
-            torch.from_numpy(windows[:, axis, None] + nearest_source(windows[:, axis + 2], side))
+            beside(self.values, windows[:, axis, None] + nearest_source(windows[:, axis + 2], side))
             for axis, side in enumerate(size)
         )
-        device, width = self.values.device, self.values.shape[2]
-        picked_rows = self.values.gather(1, rows.to(device)[:, :, None].expand(-1, -1, width))
-        values = picked_rows.gather(2, columns.to(device)[:, None].expand(-1, size[0], -1))
+        width = self.values.shape[2]
+        picked_rows = self.values.gather(1, rows[:, :, None].expand(-1, -1, width))
+        values = picked_rows.gather(2, columns[:, None].expand(-1, size[0], -1))
         return self._replace(values=values)
 
     def flipped(self, flips: np.ndarray, width: int) -> "Masks":
-        chosen = torch.from_numpy(flips).to(self.values.device)[:, None, None]
+        chosen = beside(self.values, flips)[:, None, None]
         return self._replace(values=torch.where(chosen, self.values.flip(2), self.values))
 
     def padded(self, sides: tuple[int, ...]) -> "Masks":
@@ -63,6 +63,11 @@ class Boxes(NamedTuple):
 
 
 Overlay = Masks | Boxes
+
+
+def beside(tensor: torch.Tensor, values: np.ndarray) -> torch.Tensor:
+    """`values` on the device of `tensor`, without waiting for that device's earlier work."""
+    return torch.from_numpy(values).to(tensor.device, non_blocking=tensor.is_cuda)
 
 
 def nearest_source(length: int | np.ndarray, side: int) -> np.ndarray:

@@ -16,6 +16,8 @@ from datamod.engine.device import cuda, resident
 from datamod.engine.transport import slots
 from datamod.errors import DataWarning
 from datamod.sources import ArrayDataset, Ragged
+from datamod.transforms import batched
+from datamod.transforms.edit import Edit
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 SIZE = 1 << 18
@@ -198,6 +200,13 @@ def test_resized_crops_are_within_a_level_of_the_cpus(shape, count):
     torch.testing.assert_close(
         there.cpu(), torch.cat([*DataLoader(images, **settings)]), rtol=0, atol=1
     )
+
+
+def test_resized_crops_are_made_by_the_one_kernel():
+    pytest.importorskip("triton")
+    images = torch.randint(256, (8, 3, 64, 64), dtype=torch.uint8, device="cuda")
+    edit = transforms.RandomResizedCrop(32).extend(Edit.of(images))
+    assert batched._one_kernel.rendered(edit, images.new_empty(8, 3, 32, 32))
 
 
 @pytest.mark.parametrize("resident", [False, True])

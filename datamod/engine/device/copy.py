@@ -11,7 +11,7 @@ from datamod.aliases import Batch
 from datamod.engine.device import cuda
 from datamod.engine.device.pinning import raise_error
 from datamod.engine.fetch.samples import BatchTransform
-from datamod.engine.messages import Delivery, EpochSetup, Executor, FetchSpec, Nothing
+from datamod.engine.messages import Delivery, EpochSetup, Executor, FetchSpec
 from datamod.epoch.position import Task
 from datamod.nested import map_leaves
 
