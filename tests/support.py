@@ -9,7 +9,6 @@ import sys
 import time
 from collections import namedtuple
 from collections.abc import Mapping
-from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
@@ -119,51 +118,6 @@ class GlobalShuffle(data.Sampler):
 
     def __iter__(self):
         return iter(np.random.permutation(self.rows).tolist())
-
-
-class Counter:
-    """An endless sampler that keeps its place in an attribute."""
-
-    drawn = 0
-
-    def __iter__(self):
-        while True:
-            self.drawn += 1
-            yield self.drawn - 1
-
-
-class Rationed(Counter):
-    def __len__(self):
-        return 60
-
-    def __iter__(self):
-        return islice(super().__iter__(), 60)
-
-
-class EndlessWithALength:
-    def __init__(self):
-        self.rows = count()
-
-    def __len__(self):
-        return 12
-
-    def __iter__(self):
-        return self.rows
-
-
-# Samplers of the rows 0, 1, 2, ... that go on where their last pass stopped.
-GOING_ON = {
-    "iterator": lambda: iter(range(999)),
-    "generator": lambda: (row for row in count()),
-    "counter": Counter,
-    "rationed": Rationed,
-    "endless with a length": EndlessWithALength,
-}
-
-
-def short_passes(loader, steps):
-    """The rows of three passes that are each left after so many steps."""
-    return [row for _ in range(3) for row in flat(islice(loader, steps))]
 
 
 def flat(batches):

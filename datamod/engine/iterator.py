@@ -70,6 +70,8 @@ class LoaderIterator:
         plan, previous_end = self._plan, new_pass.previous_end
         if plan.regroups:
             plan.is_frozen = new_pass.repeats_batches
+        if self._options.memory.cursor.host.needs_last_step:
+            plan.may_peek = plan.seed is not None
         if previous_end is not None:
             # If the last epoch was left early, prefetching has advanced the sampler too far.
             has_run_ahead = plan.seed is not None and not previous_end.over

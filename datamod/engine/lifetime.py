@@ -99,11 +99,8 @@ class WorkerSet:
             return Inline(spec, ahead, recycler)
         if options.backend == "tuned":
             hire = partial(self._hire, options, spec)
-            plan, find = options.plan, options.find_undeclared
-            assert plan is not None
-            can_go_back = plan.seeks or plan.regroups or plan.stateful_sampler() is not None
-            sampler = None if can_go_back else plan.source
-            return Tuned(spec, sampler, choice, options.workers, self, hire, find, recycler)
+            find = options.find_undeclared
+            return Tuned(spec, choice, options.workers, self, hire, find, recycler)
         if self._pool is None:
             if options.backend == "process":
                 options.memory.diagnostics.check_size(spec.dataset)

@@ -182,6 +182,9 @@ class Routing:
         if spec.stream:
             why = "a stream's batches would depend on the worker count"
             return Backend("inline", why, fixed.obstacle)
+        if self.plan is not None and self.plan.is_one_shot:
+            why = "the sampler can be read only once, so a break would lose what workers read ahead"
+            return Backend("inline", why, fixed.obstacle)
         if extras.worker_safe is False and fixed.name != "inline":
             return Backend("inline", "num_workers=auto with worker_safe=False", fixed.obstacle)
         if wish != "auto":

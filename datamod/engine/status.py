@@ -15,7 +15,7 @@ class Route(NamedTuple):
     device: str | None  # how batches reach the device, if there is one
     ranks: str | None  # how the ranks share the data, if they do
     undeclared: str | None  # the object whose missing `worker_safe` keeps "auto" inline
-    has_doubts: bool  # "auto" fell back to inline because workers failed, or could lose batches
+    has_doubts: bool  # "auto" fell back to inline because workers failed
 
     def in_words(self) -> dict[str, str]:
         """The lines of `DataLoader.explain()`, by their headings."""

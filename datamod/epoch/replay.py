@@ -5,12 +5,11 @@ against a saved checksum of the draws.
 """
 
 import copy
-import math
 import warnings
 import zlib
 from array import array
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain, islice, repeat
 from typing import Literal
 
@@ -24,9 +23,7 @@ from datamod.epoch.position import Bookmark, Group, Keys, ResumeDetail, detail_r
 from datamod.epoch.sampling import Sampling
 from datamod.errors import DataWarning, StateError
 from datamod.randomness.held_generators import HeldGenerators
-from datamod.randomness.object_walk import walk
 from datamod.randomness.permutations import regroup
-from datamod.randomness.rewinder import runs_out
 from datamod.randomness.seeding import derive, private_globals
 from datamod.samplers import SequentialSampler
 
@@ -58,11 +55,6 @@ class Replay:
         # The first release left keys that are not ints out of its checksums.
         self.checks_any_key = not self.saved or "any_key" in self.saved
         self.has_other_keys = "any_key" in self.saved
-        self._length, self._iterators = math.inf, {}
-        if sampling.seed is not None and self.owner is None:
-            self._iterators = _iterators_in(sampling.source)
-            with suppress(Exception), private_globals(0):  # a user's __len__ may fail, or draw
-                self._length = len(sampling.source)
         self._reader = None if start.position else self._from_the_top()
 
     def groups(self) -> Iterator[Group]:
@@ -77,7 +69,7 @@ class Replay:
             if self.owner is not None and len(group) == sampling.width:
                 detail |= {"own": state_codec.snapshot(self.owner), "at": reader.position}
             last = False
-            if sampling.seed is not None and self._may_peek(group, reader.position + shortest):
+            if sampling.may_peek:
                 following = reader.peek()
                 last = following is None or len(following) < shortest
                 if self.owner is not None:
@@ -88,19 +80,6 @@ class Replay:
             yield group, last, detail
             if sampling.seed is None and self.owner is None and _is_rows(group):
                 yield from reader.plain_groups(detail)
-
-    def _may_peek(self, group: Keys, needed: int) -> bool:
-        """Whether to draw the step after `group`, for which the epoch must have `needed` draws.
-
-        A peek lets the sampler run to its end, as it would with workers. But a sampler that goes
-        on where its last pass stopped would never give those draws again after a `break`.
-        """
-        if self.owner is not None or len(group) < self.sampling.width:
-            return True
-        if needed <= self._length:
-            return False
-        # An iterator that outlasts a pass may be endless, whatever the length says.
-        return not self._iterators.keys() & _iterators_in(self.sampling.source)
 
     def restore_sampler(self) -> None:
         """Restore the sampler to its state at `start`, where an earlier epoch stopped."""
@@ -309,11 +288,6 @@ def report_unchecked_replay(name: str, saved: Bookmark, has_state: bool, is_seed
 def opened(iterable: Iterable[Sample]) -> Iterator[Sample]:
     """An iterator over `iterable` that ignores later iter() calls, which restart some iterators."""
     return map(next, repeat(iter(iterable)))
-
-
-def _iterators_in(sampler: object) -> dict[int, object]:
-    """The generators and built-in iterators that `sampler` is or holds, by their ids."""
-    return {id(part): part for _, part in walk(sampler, "sampler") if runs_out(part)}
 
 
 def _is_rows(group: Keys) -> bool:

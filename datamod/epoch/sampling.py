@@ -6,6 +6,7 @@ from torch.utils import data
 
 from datamod import state_codec
 from datamod.batch_samplers import ArrayBatchSampler
+from datamod.randomness.rewinder import runs_out
 from datamod.samplers import BatchSampler, SequentialSampler, as_array_sampler
 
 
@@ -38,6 +39,10 @@ class Sampling:
         width: the number of draws in one step, over all ranks.
         seeks: whether any position in an epoch can be computed from the seed.
         regroups: whether the source is a batch sampler that computes its batches from the seed.
+        is_one_shot: whether the source is a generator or a built-in iterator, so that a draw that
+            is read ahead and never delivered is lost.
+        may_peek: whether to draw one step ahead, which shows that a step is the last, and lets the
+            sampler run to its end even with no prefetch.
         presharded: whether the sampler shards itself over `replicas` ranks. `world_size` is then 1.
         training: whether a short last step is padded, so that all ranks take equally many steps.
         in_blocks: whether each rank takes a contiguous block of a step's draws. The last step is
@@ -69,6 +74,8 @@ class Sampling:
         if draws_batches and not self.regroups:
             self.ours = None
         self.seeks = seed is not None and self.ours is not None
+        self.is_one_shot = runs_out(self.source) and self.stateful_sampler() is None
+        self.may_peek = seed is not None and not self.is_one_shot
 
         sharder = next(filter(replicas_of, self.samplers), None)
         self.presharded = sharder is not None

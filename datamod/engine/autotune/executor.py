@@ -15,7 +15,6 @@ from datamod.engine.messages import Delivery, EpochSetup, Executor, FetchSpec
 from datamod.engine.workers.executors import Inline, Pool, Stalled
 from datamod.epoch.position import Task
 from datamod.errors import DataWarning, WorkerError
-from datamod.randomness.rewinder import runs_out
 
 _WATCH_SECONDS = 0.5  # between checks for a changed dataset, or 100 times what a check takes
 
@@ -63,14 +62,12 @@ class Tuned(Executor):
 
     It needs a seeded loader, whose batches are the same in either place. Because the user did not
     ask for workers, only code that is declared safe runs in workers, and an exception in a worker
-    sends the work back to this process. `sampler` is the user's, if it can neither seek nor be
-    rewound.
+    sends the work back to this process.
     """
 
     def __init__(
         self,
         spec: FetchSpec,
-        sampler: object,
         choice: Choice,
         most: int,
         keeper: PoolKeeper,
@@ -78,7 +75,7 @@ class Tuned(Executor):
         find_undeclared: Callable[[], Undeclared | None],
         recycler: Recycler,
     ) -> None:
-        self._spec, self._sampler, self._choice, self._most = spec, sampler, choice, most
+        self._spec, self._choice, self._most = spec, choice, most
         self._keeper, self._hire, self._find_undeclared = keeper, hire, find_undeclared
         self._inline, self._recycler = Inline(spec, 0, recycler), recycler
         self._pool: Pool | None = None
@@ -86,19 +83,17 @@ class Tuned(Executor):
     def start(self, setup: EpochSetup, tasks: Iterator[Task], first_worker: int = 0) -> None:
         began, self._setup, self._tasks = time.perf_counter(), setup, _Tasks(tasks)
         self._returned: float | None = None
-        self._steps_inline = 0
         self._inline.start(setup, iter(()))
         spec, choice = self._spec, self._choice
         at_once = choice.workers_to_start_with(spec.dataset, spec.world_size, self._most)
-        if choice.workers or (at_once and self._sampler is None and not self._find_undeclared()):
+        if choice.workers or (at_once and self._find_undeclared() is None):
             self._use_workers(choice.workers or at_once)
         self._owed = time.perf_counter() - began  # start-up time counts towards the first batch
 
     def next(self) -> Delivery | None:
         began, choice = time.perf_counter(), self._choice
         is_timing_inline = choice.why is None and self._pool is None
-        count = choice.workers_to_try(self._most) if is_timing_inline else 0
-        if count and self._may_draw_ahead():
+        if is_timing_inline and (count := choice.workers_to_try(self._most)):
             self._use_workers(count)
         delivery = self._from_workers(self._pool) if self._pool else self._read_inline()
         if delivery is not None and choice.why is None:
@@ -119,27 +114,7 @@ class Tuned(Executor):
         if (task := next(self._tasks, None)) is None:
             return None
         self._tasks.drawn.clear()
-        self._steps_inline += 1
         return self._inline.run(task)
-
-    def _may_draw_ahead(self) -> bool:
-        """Whether a step's draws leave the sampler as it was, so that a `break` loses none.
-
-        A pass's first and last steps prove nothing, as a sampler may shuffle there or count its
-        passes. Nor do those that were drawn early, as spares.
-        """
-        if self._sampler is None:
-            return True
-        if self._steps_inline <= len(self._setup.spares):
-            return False
-        before, task = Holdings(self._sampler), next(self._tasks, None)
-        self._tasks.take_back()
-        if task is None or task[1].over:
-            return False
-        if before.matches(Holdings(self._sampler)) and not any(map(runs_out, before.entries)):
-            return True
-        self._choice.hold_back_for_sampler(self._sampler)
-        return False
 
     def _use_workers(self, count: int) -> None:
         with self._or_inline():

@@ -1,4 +1,4 @@
-"""Snapshots by which `num_workers="auto"` detects that a dataset or a sampler has changed."""
+"""Detecting that the dataset has changed since the workers of `num_workers="auto"` copied it."""
 
 import logging
 import zlib
@@ -48,7 +48,6 @@ class Holdings:
             count = value.size
         if len(self.entries) + 2 * count > _MAX_ENTRIES:
             self.is_complete = False
-            self.entries.append(count)
             return False
         return True
 

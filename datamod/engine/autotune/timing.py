@@ -61,7 +61,7 @@ class Choice:
 
     workers: int = 0
     why: str | None = None  # None until it is decided
-    has_doubts: bool = False  # no workers are used because they failed, or could lose batches
+    has_doubts: bool = False  # no workers are used because they failed
     undeclared: str | None = None  # no workers are used because this object lacks `worker_safe`
     inline: Timings = field(default_factory=Timings)
     trial: Timings = field(default_factory=Timings)
@@ -136,18 +136,6 @@ class Choice:
             with suppress(TypeError):  # not everything has weak references
                 _logged[undeclared.name] = undeclared.part
         self._has_logged = True
-
-    def hold_back_for_sampler(self, sampler: object) -> None:
-        """Stay inline because reading ahead could lose this sampler's draws, and say so."""
-        self.has_doubts = True
-        self.decide(
-            0,
-            f"{type(sampler).__name__} may go on where its last pass stopped, so a pass that is "
-            "left early would lose the batches read ahead. Give it state_dict and load_state_dict, "
-            "or give num_workers a number",
-        )
-        if process_rank()[0] == 0:
-            log.warning("num_workers=auto starts no workers: %s.", self.why)
 
     def reopen(self) -> None:
         """Undo `hold_back`, so that workers get a trial."""

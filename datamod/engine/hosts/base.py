@@ -33,6 +33,7 @@ class Host(Protocol):
     """
 
     needs_full_epoch: bool = False  # if True, a fully skipped training batch is replaced
+    needs_last_step: bool = False  # if True, the loader always draws a step ahead to recognise it
 
     def begin_pass(self, saved: Bookmark | None) -> PassStart:
         """Return what the pass that is beginning is for.

@@ -22,18 +22,7 @@ from datamod.sources import ArrayDataset
 from datamod.sources.views import Transformed
 from datamod.system import cpus as machine
 from tests.fitting import Recorder, trainer
-from tests.support import (
-    GOING_ON,
-    Apply,
-    GlobalShuffle,
-    StatefulSampler,
-    Stream,
-    flat,
-    lists,
-    noisy,
-    short_passes,
-    workers_alive,
-)
+from tests.support import Apply, Stream, flat, lists, noisy, workers_alive
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks")
 PARENT = os.getpid()
@@ -111,40 +100,6 @@ def test_the_count_follows_the_consumers_pace(clock, step, workers):
 @pytest.mark.parametrize("dataset", [Stream(80), np.arange(80), Apply(4)])
 def test_streams_small_gathers_and_short_jobs_stay_inline(clock, dataset):
     assert len(flat(auto(dataset))) in (4, 80) and not clock.from_workers
-
-
-@pytest.mark.parametrize("sampler", GOING_ON)
-def test_a_sampler_that_goes_on_between_passes_stays_inline_and_loses_no_row(
-    clock, caplog, sampler
-):
-    tuned = auto(Apply(999), sampler=GOING_ON[sampler]())
-    assert short_passes(tuned, 20) == list(range(120)) and not clock.from_workers
-    (line,) = logged(caplog)
-    assert "left early" in line and "state_dict" in line and "left early" in tuned.explain()
-
-
-class Restarts:
-    """It holds a dataset that changes, and itself changes at the start and end of each pass."""
-
-    def __init__(self, dataset):
-        self.dataset, self.laps = dataset, 0
-
-    def __iter__(self):
-        self.order = np.random.permutation(len(self.dataset)).tolist()
-        yield from self.order
-        self.laps += 1
-
-
-@pytest.mark.parametrize("sampler", [Restarts, StatefulSampler, GlobalShuffle])
-@pytest.mark.parametrize("rows", [8, 9, 10, 80])
-def test_any_other_sampler_gets_workers(clock, caplog, sampler, rows):
-    read = []
-    dataset = Apply(rows, lambda row: read.append(row) or row)
-    dataset.read = read
-    plain = DataLoader(dataset, 2, sampler=sampler(dataset), seed=0)
-    with auto(dataset, sampler=sampler(dataset)) as tuned:
-        assert short_passes(tuned, 20) == short_passes(plain, 20)
-    assert clock.from_workers and not logged(caplog)
 
 
 def test_undeclared_code_stays_inline_and_one_line_gives_the_loss_and_the_cure(clock, caplog):

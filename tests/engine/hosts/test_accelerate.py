@@ -320,3 +320,15 @@ from accelerate import Accelerator, skip_first_batches
 print(list(skip_first_batches(Accelerator(cpu=True).prepare(loader), 1)))
 """
     assert "[tensor([102, 103])]" in run("-c", script)
+
+
+@pytest.mark.parametrize("kind", [data.DataLoader, DataLoader])
+def test_the_last_batch_of_a_generator_ends_an_accumulation(kind):
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+    loader = kind(ROWS, batch_sampler=(batch for batch in UNEVEN))
+    model, loader = accelerator.prepare(torch.nn.Linear(1, 1), loader)
+    steps = []
+    for _ in loader:
+        with accelerator.accumulate(model):
+            steps.append(accelerator.sync_gradients)
+    assert steps == [False, True, False, True, True]

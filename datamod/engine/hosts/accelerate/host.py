@@ -37,6 +37,7 @@ class AccelerateHost(Host):
     """
 
     any_has_trained = False  # an optimizer has stepped during a pass of any prepared loader
+    needs_last_step = True  # where Accelerate ends an accumulation of gradients
 
     def __init__(
         self, parts: LoaderParts, has_own_seed: bool = True, expects_state: bool = True
