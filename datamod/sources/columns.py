@@ -170,7 +170,9 @@ def _array_column(source: np.ndarray) -> Column:
         if destination.allocate is not None:
             return map(take, rows)
         # NumPy uses one thread. Once torch's thread pool has run, a forked child hangs in it.
-        return map(torch.from_numpy, map(array.take, rows, repeat(0)))
+        # For single numbers, indexing takes half the time of `take`.
+        taken = map(array.take, rows, repeat(0)) if shape else map(array.__getitem__, rows)
+        return map(torch.from_numpy, taken)
 
     def index(rows: Indices) -> torch.Tensor:
         return torch.from_numpy(np.ascontiguousarray(array[rows]))
