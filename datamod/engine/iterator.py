@@ -75,7 +75,7 @@ class LoaderIterator:
         if previous_end is not None:
             # If the last epoch was left early, prefetching has advanced the sampler too far.
             has_run_ahead = plan.seed is not None and not previous_end.over
-            if new_pass.is_restored or has_run_ahead:
+            if new_pass.is_restored or (has_run_ahead and plan.stateful_sampler() is not None):
                 plan.restore_sampler(previous_end)
 
     def _start_executor(self) -> None:

@@ -22,8 +22,10 @@ from datamod.epoch.checksums import checksum
 from datamod.epoch.position import Bookmark, Group, Keys, ResumeDetail, detail_rank
 from datamod.epoch.sampling import Sampling
 from datamod.errors import DataWarning, StateError
+from datamod.indices import length_of
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.randomness.permutations import regroup
+from datamod.randomness.rewinder import Rewinder
 from datamod.randomness.seeding import derive, private_globals
 from datamod.samplers import SequentialSampler
 
@@ -83,10 +85,13 @@ class Replay:
 
     def restore_sampler(self) -> None:
         """Restore the sampler to its state at `start`, where an earlier epoch stopped."""
-        if not self.start.over:
+        if not self.start.over and (self.owner is not None or self.sampling.seed is None):
             self._load("own")
         elif self.saved:
-            reader = self._find_the_place(must_find=False)
+            reader = self._find_the_place(has_stopped=True)
+            if not self.start.over:
+                reader.stop_early()
+                return
             while self.saved.get("check") == reader.check and reader.read() is not None:
                 pass
 
@@ -96,9 +101,13 @@ class Replay:
             self.detail = self.detail | {"first": state_codec.snapshot(self.owner)}
         return reader
 
-    def _find_the_place(self, must_find: bool = True) -> "_Draws":
-        """A reader at the saved position, from the first of `_ways_back` whose checksum matches."""
-        for reader, by_own_state in self._ways_back():
+    def _find_the_place(self, has_stopped: bool = False) -> "_Draws":
+        """A reader at the saved position, by the first way whose checksum matches.
+
+        `has_stopped` says that the saved pass went no further.
+        """
+        ways = self._ways_by_replay(has_stopped) if self.owner is None else self._ways_by_state()
+        for reader, by_own_state in ways:
             reader.read_up_to(self.start.position)
             if by_own_state:
                 reader.check = self.saved["check"]
@@ -108,38 +117,64 @@ class Replay:
                 found = self.saved.get("check", reader.check) == reader.check
             if found and reader.position >= self.start.position:
                 return reader
-        if must_find:
+        if not has_stopped:
             self._complain()
         return reader
 
-    def _ways_back(self) -> Iterator[tuple["_Draws", bool]]:
-        """Yield readers that may reach the saved position, and whether each uses saved state.
-
-        It tries the sampler's saved state, then a replay of the epoch, then a replay of all epochs.
-        """
-        sampling, epoch = self.sampling, self.start.epoch
-        pristine = [_attributes(sampler) for sampler in sampling.samplers]
-        if self.saved.get("own") is not None and self.owner is not None:
-            reader = _Draws(self, epoch, self.saved["at"])
+    def _ways_by_state(self) -> Iterator[tuple["_Draws", bool]]:
+        """Yield a reader from the sampler's latest state, then one from the epoch's first."""
+        if self.saved.get("own") is not None:
+            reader = _Draws(self, self.start.epoch, self.saved["at"])
             self._load("own")
             yield reader, True
         reader = self._from_the_top()
         self._load("first")
         yield reader, False
-        # The order may depend on earlier passes, as when a sampler shuffles a list in place.
-        may_count_passes = self.owner is None and hasattr(sampling.source, "__len__")
-        if sampling.seed is not None and may_count_passes and "alone" not in self.saved:
-            for sampler, attributes in zip(sampling.samplers, pristine):
-                # A counter may be a class attribute.
-                (held := getattr(sampler, "__dict__", {})).clear()
-                held.update(attributes)
-            for earlier in range(epoch):
-                sampling.tell_epoch(earlier)
-                reader = self._from_the_top(earlier)
-                while reader.position <= len(sampling.source) and reader.read() is not None:
-                    pass
-            sampling.tell_epoch(epoch)
+
+    def _ways_by_replay(self, has_stopped: bool) -> Iterator[tuple["_Draws", bool]]:
+        """Yield a reader of this epoch alone, and one that follows a replay of all earlier epochs.
+
+        The order may depend on those, as when a sampler shuffles a list in place.
+        """
+        sampling, epoch = self.sampling, self.start.epoch
+        passes_end = has_stopped or hasattr(sampling.source, "__len__")
+        if not (epoch and passes_end) or sampling.seed is None or "alone" in self.saved:
             yield self._from_the_top(), False
+            return
+        rewinder = Rewinder(sampler=sampling.source)
+        # An iterator in the sampler cannot be rewound, so all epochs must be its first try.
+        if not rewinder.obstacle:
+            yield self._from_the_top(), False
+        has_state = rewinder.rewind() or rewinder.obstacle
+        for earlier in range(epoch):
+            self._repeat_pass(earlier, is_short=has_stopped and not self.start.over)
+        sampling.tell_epoch(epoch)
+        yield self._from_the_top(), False
+        if rewinder.obstacle:
+            rewinder.rewind()
+            yield self._from_the_top(), False
+        if has_stopped and has_state:
+            warnings.warn(
+                f"{type(sampling.source).__name__} has state of its own, which a replay did not "
+                "bring back, so the next epochs may repeat or leave out rows.\nGive it state_dict "
+                "and load_state_dict.",
+                DataWarning,
+                stacklevel=2,
+            )
+
+    def _repeat_pass(self, epoch: int, is_short: bool) -> None:
+        """Run an earlier pass to its end or, if `is_short`, as far as the saved one went."""
+        self.sampling.tell_epoch(epoch)
+        reader = self._from_the_top(epoch)
+        if is_short:
+            reader.read_up_to(self.start.position)
+            reader.stop_early()
+            return
+        # A sampler may be endless, and its length missing. A finished pass shows the usual size.
+        usual = self.start.position if self.start.over else 0
+        most = max(length_of(self.sampling.source) or 0, 2 * usual)
+        while reader.position <= most and reader.read() is not None:
+            pass
 
     def _load(self, key: Literal["first", "own"]) -> None:
         if self.owner is not None and self.saved.get(key) is not None:
@@ -203,6 +238,11 @@ class _Draws:
                 else:
                     self._groups = regroup(chain([rest], self._groups), self._replay.sampling.width)
             self.read()
+
+    def stop_early(self) -> None:
+        """Leave the sampler as a `break` after the last `read` does."""
+        if self._replay.sampling.may_peek:
+            self.peek()
 
     def peek(self) -> Keys:
         if self._peeked is not _UNREAD:
@@ -297,10 +337,6 @@ def _is_rows(group: Keys) -> bool:
 def _detached(value: object) -> object:
     """A copy of a container that the sampler may go on to change."""
     return copy.copy(value) if isinstance(value, list | dict | np.ndarray) else value
-
-
-def _attributes(sampler: object) -> dict[str, object]:
-    return {name: _detached(value) for name, value in getattr(sampler, "__dict__", {}).items()}
 
 
 @contextmanager

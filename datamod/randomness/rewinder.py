@@ -1,10 +1,12 @@
 """Restoring users' datasets, samplers and transforms to their state before they were read.
 
-Inspecting, tracing and asking a `Plan` use this, so that they leave the run unchanged.
+Inspecting, tracing and asking a `Plan` use this, so that they leave the run unchanged. A resume
+uses it between two tries.
 """
 
 import io
 import operator
+import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -18,8 +20,9 @@ import torch
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.randomness.object_walk import is_outside, walk
 
-_ARRAY_BYTES = 16 << 20  # enough for an order of rows; larger arrays are taken to be data
+_ARRAY_BYTES = 16 << 20  # larger arrays are taken to be data
 _ALL_ARRAYS_BYTES = 128 << 20
+_IN_SAMPLER = re.compile(r"(sampler\.)+\w+")  # where an order of rows may be of any size
 _LIVE = ("threading", "queue", "concurrent", "asyncio")  # modules whose objects change on their own
 
 
@@ -37,18 +40,21 @@ class Rewinder:
         self._steps: list[Callable[[], object]] = []
         room = _ALL_ARRAYS_BYTES
         for path, value in held.values():
-            if _may_be_state(value) and value.nbytes <= room:
-                room -= value.nbytes
-                saved = value.clone() if isinstance(value, torch.Tensor) else value.copy()
-                self._steps.append(partial(_refill_array, value, saved))
+            if _may_be_state(value):
+                fits = value.nbytes <= min(room, _ARRAY_BYTES)
+                room -= value.nbytes if fits else 0
+                if fits or (value.ndim == 1 and _IN_SAMPLER.fullmatch(path)):
+                    saved = value.clone() if isinstance(value, torch.Tensor) else value.copy()
+                    self._steps.append(partial(_refill_array, value, saved))
             self._steps += _ways_back(value)
             if runs_out(value):
                 self.obstacle = self.obstacle or path
 
-    def rewind(self) -> None:
-        for step in self._steps:
-            step()
+    def rewind(self) -> bool:
+        """Returns whether an attribute, container or array had changed."""
+        changes = [step() for step in self._steps]
         self._generators.restore(self._states)
+        return any(changes)
 
 
 def _ways_back(value: Any) -> Iterator[Callable[[], object]]:
@@ -83,29 +89,35 @@ def _may_be_state(array: Any) -> bool:
         is_plain = array.layout == torch.strided and not (array.is_nested or array.requires_grad)
     else:
         is_plain = array.flags.writeable and not isinstance(array, np.memmap)
-        is_plain = is_plain and array.dtype.kind in "biuf"
-    return is_plain and array.nbytes <= _ARRAY_BYTES
+        is_plain = is_plain and array.dtype.kind in "biufOSU"
+    return is_plain
 
 
-def _refill_array(array: Any, saved: Any) -> None:
+def _refill_array(array: Any, saved: Any) -> bool:
     """Restore an array if it has changed. NaN counts as equal to NaN."""
-    if (
-        array.shape == saved.shape
-        and ((array != saved) & ((array == array) | (saved == saved))).any()
-    ):
+    if array.shape != saved.shape:
+        return False
+    if isinstance(array, np.ndarray):
+        has_changed = array.tobytes() != saved.tobytes()  # objects are compared by identity
+    else:
+        has_changed = bool(((array != saved) & ((array == array) | (saved == saved))).any())
+    if has_changed:
         array[...] = saved
+    return has_changed
 
 
-def _refill_mapping(mapping: dict[object, object], saved: dict[object, object]) -> None:
-    if not (_same(mapping, saved) and _same(mapping.values(), saved.values())):
+def _refill_mapping(mapping: dict[object, object], saved: dict[object, object]) -> bool:
+    if has_changed := not (_same(mapping, saved) and _same(mapping.values(), saved.values())):
         mapping.clear()
         mapping.update(saved)
+    return has_changed
 
 
-def _refill(container: Any, saved: list[object]) -> None:
-    if not _same(container, saved):
+def _refill(container: Any, saved: list[object]) -> bool:
+    if has_changed := not _same(container, saved):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(saved)
+    return has_changed
 
 
 def _same(now: Collection[object], saved: Collection[object]) -> bool:

@@ -1,11 +1,15 @@
-"""Sources that go on where their last pass stopped, which must lose no rows at a `break`."""
+"""Sources that go on from pass to pass, which must lose no rows at a `break` or resume."""
 
+from contextlib import nullcontext
 from itertools import count, islice
 
+import numpy as np
 import pytest
+import torch
 from torch.utils import data
 
 from datamod import DataLoader
+from datamod.errors import DataWarning
 from tests.support import Apply, StatefulSampler, flat
 
 ROWS = Apply(99)
@@ -64,3 +68,120 @@ class LapsInLength:
 def test_any_other_sampler_runs_to_its_end_and_is_not_asked_for_its_length():
     loader = DataLoader(ROWS, 2, sampler=LapsInLength(), seed=0)
     assert short_passes(loader, 2) == list(range(12)) and loader.state_dict()["over"]
+
+
+class CountsLaps:
+    """It has no length, and counts a lap only if it runs to its end."""
+
+    laps = 0
+
+    def __iter__(self):
+        yield from range(6 * self.laps, 6 * self.laps + 6)
+        self.laps += 1
+
+
+class CountsStarts:
+    starts = 0
+
+    def __iter__(self):
+        self.starts += 1
+        return iter(range(self.starts, self.starts + 6))
+
+
+class TooShort(CountsLaps):
+    def __len__(self):
+        return 1
+
+
+class Slices:
+    """Each pass takes the next rows of an endless chain of shuffles."""
+
+    def __init__(self):
+        self.rows = (row for _ in count() for row in torch.randperm(50).tolist())
+
+    def __iter__(self):
+        return islice(self.rows, 6)
+
+
+class SizedSlices(Slices):
+    def __len__(self):
+        return 6
+
+
+class Endless:
+    row = 0
+
+    def __iter__(self):
+        while True:
+            self.row += 1
+            yield self.row
+
+
+def passes(loader, steps, number):
+    return [flat(islice(loader, steps)) for _ in range(number)]
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize("done", [1, 3])
+@pytest.mark.parametrize(
+    "sampler", [CountsLaps, CountsStarts, TooShort, Slices, SizedSlices, Endless, count]
+)
+def test_a_resume_between_passes_goes_on_as_the_run_would_have(sampler, done, steps):
+    run, resumed = (DataLoader(ROWS, 2, sampler=sampler(), seed=0) for _ in "ab")
+    passes(run, steps, done)
+    resumed.load_state_dict(state := run.state_dict())
+    with nullcontext() if state["over"] else pytest.warns(DataWarning, match="rest of that epoch"):
+        resumed.set_epoch(done)
+        assert passes(resumed, steps, 2) == passes(run, steps, 2)
+
+
+def test_state_that_a_replay_cannot_bring_back_gets_a_warning():
+    run, resumed = (DataLoader(ROWS, 2, sampler=Slices(), seed=0) for _ in "ab")
+    passes(run, 1, 1), passes(run, 3, 1)
+    resumed.load_state_dict(run.state_dict())
+    with pytest.warns(DataWarning, match="Slices has state of its own"):
+        assert len(list(resumed)) == 3
+
+
+class Weighted:
+    def __init__(self):
+        self.weights = np.ones(99)
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        return iter(np.random.choice(99, 6, p=self.weights / self.weights.sum()).tolist())
+
+
+def test_weights_that_a_callback_shares_still_reach_the_sampler_after_a_resume():
+    before, after = Weighted(), Weighted()
+    run, resumed = (DataLoader(ROWS, 2, sampler=each, seed=0) for each in (before, after))
+    weights, before.weights[50:] = after.weights, 0
+    passes(run, 3, 2)
+    resumed.load_state_dict(run.state_dict())
+    list(resumed)
+    weights[1:] = 0
+    assert flat(resumed) == [0] * 6
+
+
+class ShufflesInPlace:
+    def __init__(self, rows):
+        self.rows = rows.copy()
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        np.random.shuffle(self.rows[:999])
+        return map(int, self.rows[:6])
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(3_000_000, int), (99, object), (99, str)])
+def test_any_order_that_is_shuffled_in_place_is_rewound(size, dtype):
+    rows = (np.arange(size) % 99).astype(dtype)
+    run, resumed = (DataLoader(ROWS, 2, sampler=ShufflesInPlace(rows), seed=0) for _ in "ab")
+    passes(run, 3, 2)
+    resumed.plan().whole_epoch(0)
+    resumed.load_state_dict(run.state_dict())
+    assert flat(resumed) == flat(run)

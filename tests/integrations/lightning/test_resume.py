@@ -39,6 +39,14 @@ def standalone(**arguments):
     return lambda **more: DataLoader(Apply(11, noisy), 3, seed=0, **arguments, **more)
 
 
+class CountsPasses(GlobalShuffle):
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return ((row + self.passes) % len(self) for row in range(len(self)))
+
+
 EPOCHS, STEPS = {"max_epochs": 3}, {"max_steps": 10}
 RUNS = {
     "max_epochs": (module(), EPOCHS),
@@ -60,6 +68,7 @@ RUNS = {
         EPOCHS,
     ),
     "own sampler": (module(sampler=GlobalShuffle), EPOCHS),
+    "own sampler, limit": (module(sampler=CountsPasses), EPOCHS | {"limit_train_batches": 2}),
     "stateful sampler": (module(sampler=StatefulSampler), EPOCHS),
     "stateful sampler, max_steps": (module(sampler=StatefulSampler), STEPS),
     "stateful sampler, limit": (
