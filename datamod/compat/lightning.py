@@ -72,6 +72,11 @@ class FitLoop:
         return type(self._loop._data_fetcher).__name__ == "_DataLoaderIterDataFetcher"
 
     @property
+    def reloads(self) -> bool:
+        """Whether Lightning asks for new training loaders during the run."""
+        return bool(self._loop.trainer.reload_dataloaders_every_n_epochs)
+
+    @property
     def overfits(self) -> bool:
         return bool(self._loop.trainer.overfit_batches)
 
@@ -178,7 +183,7 @@ def _restore_and_reset(loop: Any, prepare: Callable[[FitLoop], object], state: S
     del loop.load_state_dict
     loop.load_state_dict(state)
     prepare(FitLoop(loop))
-    if loop.restarting and loop._combined_loader_states_to_load and loop._data_fetcher:
+    if loop._combined_loader_states_to_load and loop._data_fetcher:
         loop._data_fetcher.teardown()
         loop._combined_loader = None
 

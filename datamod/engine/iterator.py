@@ -70,13 +70,17 @@ class LoaderIterator:
         plan, previous_end = self._plan, new_pass.previous_end
         if plan.regroups:
             plan.is_frozen = new_pass.repeats_batches
-        if self._options.memory.cursor.host.needs_last_step:
+        cursor = self._options.memory.cursor
+        if cursor.host.needs_last_step:
             plan.may_peek = plan.seed is not None
-        if previous_end is not None:
-            # If the last epoch was left early, prefetching has advanced the sampler too far.
-            has_run_ahead = plan.seed is not None and not previous_end.over
-            if new_pass.is_restored or (has_run_ahead and plan.stateful_sampler() is not None):
-                plan.restore_sampler(previous_end)
+        if previous_end is None:
+            return
+        if plan.stateful_sampler() is None:
+            is_elsewhere = new_pass.is_restored and not cursor.stood_at(previous_end)
+        else:  # if the last epoch was left early, prefetching has advanced the sampler too far
+            is_elsewhere = new_pass.is_restored or (plan.seed is not None and not previous_end.over)
+        if is_elsewhere:
+            plan.restore_sampler(previous_end)
 
     def _start_executor(self) -> None:
         """Start an executor on the tasks that follow the last delivered batch."""

@@ -5,11 +5,13 @@ against a saved checksum of the draws.
 """
 
 import copy
+import re
 import warnings
 import zlib
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from itertools import chain, islice, repeat
 from typing import Literal
 
@@ -19,7 +21,7 @@ import torch
 from datamod import state_codec
 from datamod.aliases import Sample
 from datamod.epoch.checksums import checksum
-from datamod.epoch.position import Bookmark, Group, Keys, ResumeDetail, detail_rank
+from datamod.epoch.position import Bookmark, Group, Keys, ResumeDetail, detail_rank, process_rank
 from datamod.epoch.sampling import Sampling
 from datamod.errors import DataWarning, StateError
 from datamod.indices import length_of
@@ -31,6 +33,7 @@ from datamod.samplers import SequentialSampler
 
 _NOTHING = nullcontext()
 _UNREAD: Keys = object()  # nothing has been peeked at; None means that the sampler has ended
+_IN_SAMPLER = re.compile(r"sampler(\.sampler)?(\.[^.]+)?")  # a path that enters no other object
 ALONE = (
     "The checkpoint was saved after an exception or a signal, and lacks the other ranks' places, "
     "so an earlier one may still resume. "
@@ -85,15 +88,18 @@ class Replay:
 
     def restore_sampler(self) -> None:
         """Restore the sampler to its state at `start`, where an earlier epoch stopped."""
-        if not self.start.over and (self.owner is not None or self.sampling.seed is None):
-            self._load("own")
-        elif self.saved:
-            reader = self._find_the_place(has_stopped=True)
-            if not self.start.over:
-                reader.stop_early()
-                return
-            while self.saved.get("check") == reader.check and reader.read() is not None:
+        sampling = self.sampling
+        if self.start.over:
+            reader = self._find_the_place(has_stopped=True) if self.saved else None
+            while reader and self.saved.get("check") == reader.check and reader.read() is not None:
                 pass
+        elif self.owner is not None:
+            self._load("own")
+        # Ranks that shard for themselves must all replay or none, and some may lack their place.
+        elif sampling.seed is not None and sampling.world_size >= process_rank()[1]:
+            reader = self._find_the_place(has_stopped=True)
+            if self.saved.get("check") == reader.check:
+                reader.stop_early()
 
     def _from_the_top(self, epoch: int | None = None) -> "_Draws":
         reader = _Draws(self, self.start.epoch if epoch is None else epoch, 0)
@@ -132,49 +138,55 @@ class Replay:
         yield reader, False
 
     def _ways_by_replay(self, has_stopped: bool) -> Iterator[tuple["_Draws", bool]]:
-        """Yield a reader of this epoch alone, and one that follows a replay of all earlier epochs.
+        """Yield a reader of this epoch alone, and one that follows all the earlier epochs.
 
-        The order may depend on those, as when a sampler shuffles a list in place.
+        The order may depend on those, as when a sampler shuffles a list in place. If none fits, the
+        sampler is left as it was found, since the user may have restored it.
         """
-        sampling, epoch = self.sampling, self.start.epoch
+        sampling, is_short = self.sampling, has_stopped and not self.start.over
         passes_end = has_stopped or hasattr(sampling.source, "__len__")
-        if not (epoch and passes_end) or sampling.seed is None or "alone" in self.saved:
+        if sampling.seed is None or not passes_end or "alone" in self.saved:
             yield self._from_the_top(), False
             return
-        rewinder = Rewinder(sampler=sampling.source)
-        # An iterator in the sampler cannot be rewound, so all epochs must be its first try.
-        if not rewinder.obstacle:
-            yield self._from_the_top(), False
-        has_state = rewinder.rewind() or rewinder.obstacle
-        for earlier in range(epoch):
-            self._repeat_pass(earlier, is_short=has_stopped and not self.start.over)
-        sampling.tell_epoch(epoch)
-        yield self._from_the_top(), False
-        if rewinder.obstacle:
-            rewinder.rewind()
-            yield self._from_the_top(), False
-        if has_stopped and has_state:
+        rewinder = _rewinder_of(sampling)
+        # An iterator in the sampler cannot be rewound, so all the epochs must be its first try.
+        holds_iterator = bool(_IN_SAMPLER.fullmatch(rewinder.obstacle or ""))
+        tries: list[Callable[[], _Draws]] = [
+            self._from_the_top,
+            partial(self._after_passes, is_short),
+        ]
+        if holds_iterator:
+            tries.reverse()
+        yield (first := tries[0]()), False
+        has_state = rewinder.rewind() or holds_iterator
+        if is_short and not has_state:  # a whole pass might still change the sampler at its end
+            return
+        yield (last := tries[1]()), False
+        has_state |= rewinder.rewind()
+        if has_stopped and has_state and first.check != last.check:
             warnings.warn(
-                f"{type(sampling.source).__name__} has state of its own, which a replay did not "
-                "bring back, so the next epochs may repeat or leave out rows.\nGive it state_dict "
-                "and load_state_dict.",
+                f"A replay did not bring {type(sampling.source).__name__} back to the saved order. "
+                "If it keeps state from pass to pass that you have not restored, the next epochs "
+                "may repeat or leave out rows.\nGive it state_dict and load_state_dict.",
                 DataWarning,
                 stacklevel=2,
             )
 
-    def _repeat_pass(self, epoch: int, is_short: bool) -> None:
-        """Run an earlier pass to its end or, if `is_short`, as far as the saved one went."""
-        self.sampling.tell_epoch(epoch)
-        reader = self._from_the_top(epoch)
-        if is_short:
-            reader.read_up_to(self.start.position)
-            reader.stop_early()
-            return
+    def _after_passes(self, is_short: bool) -> "_Draws":
+        """A reader of this epoch after the earlier ones. `is_short` cuts them like the saved."""
+        sampling, start = self.sampling, self.start
         # A sampler may be endless, and its length missing. A finished pass shows the usual size.
-        usual = self.start.position if self.start.over else 0
-        most = max(length_of(self.sampling.source) or 0, 2 * usual)
-        while reader.position <= most and reader.read() is not None:
-            pass
+        most = max(length_of(sampling.source) or 0, 2 * start.position if start.over else 0)
+        for epoch in range(start.epoch):
+            sampling.tell_epoch(epoch)
+            reader = self._from_the_top(epoch)
+            if is_short:
+                reader.read_up_to(start.position)
+                reader.stop_early()
+            while not is_short and reader.position <= most and reader.read() is not None:
+                pass
+        sampling.tell_epoch(start.epoch)
+        return self._from_the_top()
 
     def _load(self, key: Literal["first", "own"]) -> None:
         if self.owner is not None and self.saved.get(key) is not None:
@@ -337,6 +349,16 @@ def _is_rows(group: Keys) -> bool:
 def _detached(value: object) -> object:
     """A copy of a container that the sampler may go on to change."""
     return copy.copy(value) if isinstance(value, list | dict | np.ndarray) else value
+
+
+def _rewinder_of(sampling: Sampling) -> Rewinder:
+    """A record of the sampler, with all of its own arrays, as any may be shuffled in place."""
+    rewinder = Rewinder(sampler=sampling.source)
+    for sampler in sampling.samplers:
+        for value in getattr(sampler, "__dict__", {}).values():
+            if type(value) is np.ndarray and value.flags.writeable:
+                rewinder.keep(value)
+    return rewinder
 
 
 @contextmanager

@@ -6,7 +6,6 @@ uses it between two tries.
 
 import io
 import operator
-import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -20,9 +19,8 @@ import torch
 from datamod.randomness.held_generators import HeldGenerators
 from datamod.randomness.object_walk import is_outside, walk
 
-_ARRAY_BYTES = 16 << 20  # larger arrays are taken to be data
+_ARRAY_BYTES = 16 << 20  # enough for an order of rows; larger arrays are taken to be data
 _ALL_ARRAYS_BYTES = 128 << 20
-_IN_SAMPLER = re.compile(r"(sampler\.)+\w+")  # where an order of rows may be of any size
 _LIVE = ("threading", "queue", "concurrent", "asyncio")  # modules whose objects change on their own
 
 
@@ -40,15 +38,17 @@ class Rewinder:
         self._steps: list[Callable[[], object]] = []
         room = _ALL_ARRAYS_BYTES
         for path, value in held.values():
-            if _may_be_state(value):
-                fits = value.nbytes <= min(room, _ARRAY_BYTES)
-                room -= value.nbytes if fits else 0
-                if fits or (value.ndim == 1 and _IN_SAMPLER.fullmatch(path)):
-                    saved = value.clone() if isinstance(value, torch.Tensor) else value.copy()
-                    self._steps.append(partial(_refill_array, value, saved))
+            if _may_be_state(value) and value.nbytes <= room:
+                room -= value.nbytes
+                self.keep(value)
             self._steps += _ways_back(value)
             if runs_out(value):
                 self.obstacle = self.obstacle or path
+
+    def keep(self, array: np.ndarray | torch.Tensor) -> None:
+        """Record an array's values too, whatever its size and type."""
+        saved = array.clone() if isinstance(array, torch.Tensor) else array.copy()
+        self._steps.append(partial(_refill_array, array, saved))
 
     def rewind(self) -> bool:
         """Returns whether an attribute, container or array had changed."""
@@ -87,10 +87,11 @@ def _may_be_state(array: Any) -> bool:
         return False
     if isinstance(array, torch.Tensor):
         is_plain = array.layout == torch.strided and not (array.is_nested or array.requires_grad)
+        is_plain = is_plain and not array.is_meta
     else:
         is_plain = array.flags.writeable and not isinstance(array, np.memmap)
-        is_plain = is_plain and array.dtype.kind in "biufOSU"
-    return is_plain
+        is_plain = is_plain and array.dtype.kind in "biuf"
+    return is_plain and array.nbytes <= _ARRAY_BYTES
 
 
 def _refill_array(array: Any, saved: Any) -> bool:

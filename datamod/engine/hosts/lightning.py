@@ -6,6 +6,7 @@ restores. The tests check this file by resuming a real Trainer from every kind o
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from datamod.aliases import State
 from datamod.compat.lightning import (
@@ -162,11 +163,12 @@ def _moves_on(loop: FitLoop, saved: Bookmark) -> bool | None:
     return saved.over
 
 
-def join_set_up(is_filler: IsFiller, is_opening: bool) -> None:
+def join_set_up(is_filler: IsFiller, is_opening: bool) -> list[tuple[Any, State]]:
     """Adjust the loop that a Trainer is setting up, if any. len() and iter() of a loader call this.
 
     Distributed evaluation is made to leave out fillers (batches that a rank repeats to stay in
-    step), and a restored fit loop is rewound.
+    step), and a restored fit loop is rewound. It returns the loaders and states that Lightning
+    withholds after an epoch's end, unless a new loader would have begun the next epoch anyway.
     """
     set_up = find_set_up()
     if set_up.evaluation is not None and process_rank()[1] > 1:
@@ -176,6 +178,8 @@ def join_set_up(is_filler: IsFiller, is_opening: bool) -> None:
         set_up.fit.set_up_again_when_restored(_rewind)
     elif set_up.fit is not None and _rewind(set_up.fit) and is_opening:
         set_up.fit.hand_over_states()  # our __len__ was overridden, so the rewind comes late
+    is_due = is_opening and not set_up.is_early
+    return set_up.fit.withheld_states() if is_due and set_up.fit and not set_up.fit.reloads else []
 
 
 def _rewind(loop: FitLoop) -> bool:

@@ -96,6 +96,7 @@ class Cursor:
         self._awaits_training = False  # `loaded` is reserved for the host's training pass
         self._progress: Progress | None = None
         self._host_trains = False  # `_progress` is the host's training pass
+        self._stood_at: Bookmark | None = None  # the position before `load` replaced it
         self._origin: Bookmark | None = None  # the saved state that the host's pass began from
         # The first look since the latest training batch, and that batch's position.
         self._look: tuple[Progress, Bookmark | None] | None = None
@@ -130,6 +131,11 @@ class Cursor:
         if self.host.epoch_announced() and self.loaded and self.loaded.epoch == epoch:
             self.set_epoch(epoch)
 
+    def stood_at(self, mark: Bookmark) -> bool:
+        """Whether the loader had read up to `mark` by itself when that state was loaded."""
+        own = self._stood_at
+        return own is not None and (own.epoch, own.position) == (mark.epoch, mark.position)
+
     def is_outdated(self, state: State) -> bool:
         """Whether `state` matches `outdated` by value, because a host may load its own copy."""
         known = self.outdated
@@ -140,6 +146,8 @@ class Cursor:
         """Resume from `mark`. `step_change` is how far a new batch or world size moved its step."""
         self.loaded = self.resumed = mark
         self._host_trains = False
+        if self._progress is not None:
+            self._stood_at = self._progress.last
         self._awaits_training = self.host.state_loaded(mark, step_change)
         self._asked = self._announced = self._progress = self._look = None
 

@@ -1,6 +1,7 @@
 """Sources that go on from pass to pass, which must lose no rows at a `break` or resume."""
 
 from contextlib import nullcontext
+from copy import copy
 from itertools import count, islice
 
 import numpy as np
@@ -139,8 +140,28 @@ def test_state_that_a_replay_cannot_bring_back_gets_a_warning():
     run, resumed = (DataLoader(ROWS, 2, sampler=Slices(), seed=0) for _ in "ab")
     passes(run, 1, 1), passes(run, 3, 1)
     resumed.load_state_dict(run.state_dict())
-    with pytest.warns(DataWarning, match="Slices has state of its own"):
+    with pytest.warns(DataWarning, match="did not bring Slices back"):
         assert len(list(resumed)) == 3
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize("sampler", [CountsLaps, CountsStarts, Slices])
+@pytest.mark.filterwarnings("ignore:.*rest of that epoch:datamod.errors.DataWarning")
+def test_a_loader_that_loads_its_own_latest_state_goes_on(sampler, steps):
+    run, again = (DataLoader(ROWS, 2, sampler=sampler(), seed=0) for _ in "ab")
+    passes(run, steps, 2), passes(again, steps, 2)
+    again.load_state_dict(again.state_dict())
+    again.set_epoch(2)
+    assert passes(again, steps, 2) == passes(run, steps, 2)
+
+
+def test_a_sampler_that_the_user_has_restored_is_left_so():
+    run = DataLoader(ROWS, 2, sampler=(sampler := CountsLaps()), seed=0)
+    passes(run, 3, 3)
+    resumed = DataLoader(ROWS, 2, sampler=copy(sampler), seed=0)
+    resumed.load_state_dict(run.state_dict())
+    with pytest.warns(DataWarning, match="that you have not restored"):
+        assert flat(resumed) == flat(run)
 
 
 class Weighted:
@@ -151,7 +172,8 @@ class Weighted:
         return 6
 
     def __iter__(self):
-        return iter(np.random.choice(99, 6, p=self.weights / self.weights.sum()).tolist())
+        self.drawn = np.random.choice(99, 6, p=self.weights / self.weights.sum())
+        return iter(self.drawn.tolist())
 
 
 def test_weights_that_a_callback_shares_still_reach_the_sampler_after_a_resume():
@@ -174,14 +196,15 @@ class ShufflesInPlace:
 
     def __iter__(self):
         np.random.shuffle(self.rows[:999])
-        return map(int, self.rows[:6])
+        return iter(self.rows[:6].astype(int).tolist())
 
 
-@pytest.mark.parametrize(("size", "dtype"), [(3_000_000, int), (99, object), (99, str)])
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(3_000_000, int), (99, object), (99, str), (99, [("row", int)])]
+)
 def test_any_order_that_is_shuffled_in_place_is_rewound(size, dtype):
     rows = (np.arange(size) % 99).astype(dtype)
     run, resumed = (DataLoader(ROWS, 2, sampler=ShufflesInPlace(rows), seed=0) for _ in "ab")
     passes(run, 3, 2)
-    resumed.plan().whole_epoch(0)
     resumed.load_state_dict(run.state_dict())
     assert flat(resumed) == flat(run)

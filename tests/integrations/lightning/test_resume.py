@@ -47,12 +47,21 @@ class CountsPasses(GlobalShuffle):
         return ((row + self.passes) % len(self) for row in range(len(self)))
 
 
+def with_sampler(kind, seed=0):
+    return lambda **_: DataLoader(Apply(12), 3, sampler=kind(range(12)), collate_fn=rows, seed=seed)
+
+
+def rows(samples):
+    return torch.tensor(samples, dtype=torch.float64)[:, None].expand(-1, 4) / 12
+
+
 EPOCHS, STEPS = {"max_epochs": 3}, {"max_steps": 10}
+LIMIT = {"limit_train_batches": 2}
 RUNS = {
     "max_epochs": (module(), EPOCHS),
     "max_steps": (module(sampler={"replacement": True, "name": "random"}), STEPS),
     "accumulation": (module(), EPOCHS | {"accumulate_grad_batches": 3}),
-    "limit": (module(), EPOCHS | {"limit_train_batches": 2}),
+    "limit": (module(), EPOCHS | LIMIT),
     "limit, max_steps": (module(), {"max_steps": 5, "limit_train_batches": 0.5}),
     "mid-epoch validation": (
         module(),
@@ -68,7 +77,7 @@ RUNS = {
         EPOCHS,
     ),
     "own sampler": (module(sampler=GlobalShuffle), EPOCHS),
-    "own sampler, limit": (module(sampler=CountsPasses), EPOCHS | {"limit_train_batches": 2}),
+    "own sampler, limit": (module(sampler=CountsPasses), EPOCHS | LIMIT),
     "stateful sampler": (module(sampler=StatefulSampler), EPOCHS),
     "stateful sampler, max_steps": (module(sampler=StatefulSampler), STEPS),
     "stateful sampler, limit": (
@@ -77,13 +86,21 @@ RUNS = {
     ),
     "stream": (stream(Stream), EPOCHS),
     "stream, max_steps": (stream(Stream), STEPS),
-    "stream, limit": (stream(Stream), EPOCHS | {"limit_train_batches": 2}),
+    "stream, limit": (stream(Stream), EPOCHS | LIMIT),
     "sized stream": (stream(SizedStream), EPOCHS),
     "stateful stream": (stream(StatefulStream), EPOCHS),
     "loader alone": (standalone(shuffle=True), EPOCHS),
     "loader alone, max_steps": (standalone(shuffle=True), STEPS),
     "loader alone, limit": (standalone(shuffle=True), {"max_steps": 5, "limit_train_batches": 2}),
     "loader alone, peeking": (standalone(shuffle=True), STEPS | {"callbacks": [Peek()]}),
+    "loader alone, own sampler": (with_sampler(CountsPasses), EPOCHS),
+    "loader alone, own sampler, limit": (with_sampler(CountsPasses), EPOCHS | LIMIT),
+    "loader alone, stateful sampler": (with_sampler(StatefulSampler), EPOCHS),
+    "loader alone, stateful sampler, limit": (with_sampler(StatefulSampler), EPOCHS | LIMIT),
+    "loader alone, stateful stream, limit": (
+        lambda **_: DataLoader(StatefulStream(30, noisy), 3, seed=0),
+        EPOCHS | LIMIT,
+    ),
     "stream, peeking": (stream(Stream), STEPS | {"callbacks": [Peek()]}),
     "stream, reloading": (stream(Stream), EPOCHS | {"reload_dataloaders_every_n_epochs": 1}),
     "stream loader alone": (lambda **_: DataLoader(Stream(11, noisy), 3, seed=0), EPOCHS),
@@ -114,6 +131,68 @@ def test_resume_from_every_checkpoint(name, model):
                 f"checkpoint {number}, after {done} batches"
             )
             assert torch.equal(resumed.weight, unbroken.weight)
+
+
+class SizedStatefulStream(StatefulStream):
+    def __len__(self):
+        return 12
+
+
+class SavesPasses(CountsPasses):
+    def state_dict(self):
+        return {"passes": self.passes}
+
+    def load_state_dict(self, state):
+        self.passes = state["passes"]
+
+
+class Plans(Recorder):
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches  # opens the loader before the restore
+        return super().configure_optimizers()
+
+
+@pytest.mark.parametrize("model", [Recorder, Plans])
+@pytest.mark.parametrize("limit", [2, 0.5, 1.0])
+@pytest.mark.parametrize(
+    "make",
+    [
+        with_sampler(StatefulSampler),
+        with_sampler(SavesPasses, seed=None),
+        lambda: DataLoader(SizedStatefulStream(60, float), 3, collate_fn=rows),
+    ],
+)
+def test_state_that_lightning_withholds_after_an_epoch_is_loaded(model, limit, make):
+    def fit(epochs, **arguments):
+        fitter, loader = trainer(max_epochs=epochs, limit_train_batches=limit), make()
+        fitter.fit(fitted := model(), loader, **arguments)
+        return fitter, fitted.trained
+
+    first, before = fit(2)
+    first.save_checkpoint("two.ckpt")
+    assert before + fit(4, ckpt_path="two.ckpt", weights_only=True)[1] == fit(4)[1]
+
+
+@pytest.mark.parametrize("limit", [2, 1.0])
+def test_a_loader_with_neither_seed_nor_state_resumes_as_torchs_does(limit):
+    def resumed(kind):
+        for epochs, path in ((1, None), (3, "one.ckpt")):
+            torch.manual_seed(epochs)
+            loader = kind(range(12), 3, shuffle=True, collate_fn=rows, generator=torch.Generator())
+            fitter = trainer(max_epochs=epochs, limit_train_batches=limit)
+            fitter.fit(model := Recorder(), loader, ckpt_path=path, weights_only=True)
+            fitter.save_checkpoint("one.ckpt")
+        return model.trained
+
+    assert resumed(DataLoader) == resumed(torch.utils.data.DataLoader)
+
+
+def test_a_loader_alone_may_go_on_with_other_data_after_an_epoch():
+    (first := trainer(max_epochs=1)).fit(Recorder(), standalone()())
+    first.save_checkpoint("one.ckpt")
+    other = DataLoader(Apply(6, noisy), 3, seed=0)
+    trainer(max_epochs=2).fit(model := Recorder(), other, ckpt_path="one.ckpt", weights_only=True)
+    assert len(model.trained) == 2
 
 
 def test_peeking_does_not_change_a_run():
