@@ -101,3 +101,15 @@ def require_version(state: object, newest: int, what: str) -> None:
             f"This {what} state has version {version}, and this release reads up to {newest}.\n"
             "Upgrade datamod."
         )
+
+
+def begins_anew(read_a_step: Callable[[], object], state: Callable[[], object]) -> bool:
+    """Whether passes start at the top once one has used the loaded state, as in torchdata.
+
+    `read_a_step` opens a pass and leaves it early. If the answer is no, load the state again.
+    """
+    states = []
+    for _ in range(3):
+        read_a_step()
+        states.append(state())
+    return states[1] == states[2]

@@ -193,3 +193,31 @@ def run(*arguments, status=0, env=None):
     )
     assert done.returncode == status, done.stdout
     return done.stdout
+
+
+class OffsetOnce:
+    """Keeps state as torchdata's samplers do: a loaded offset holds for the next pass only."""
+
+    given = offset = 0
+
+    def __init__(self, rows, function=int):
+        self.rows, self.function = rows, function
+
+    def __len__(self):
+        return self.rows
+
+    def __iter__(self):
+        self.given, self.offset = self.offset, 0
+        for row in range(self.given, self.rows):
+            self.given += 1
+            yield self.function(row)
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.offset = state["given"]
+
+
+class OffsetOnceStream(OffsetOnce, data.IterableDataset):
+    pass

@@ -183,7 +183,7 @@ def _restore_and_reset(loop: Any, prepare: Callable[[FitLoop], object], state: S
     del loop.load_state_dict
     loop.load_state_dict(state)
     prepare(FitLoop(loop))
-    if loop._combined_loader_states_to_load and loop._data_fetcher:
+    if loop.restarting and loop._combined_loader_states_to_load and loop._data_fetcher:
         loop._data_fetcher.teardown()
         loop._combined_loader = None
 

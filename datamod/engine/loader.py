@@ -172,7 +172,7 @@ class DataLoader(data.DataLoader[T_co], frameworks.FrameworkHooks):
         frameworks.after_init()
 
     def __iter__(self) -> Any:  # torch's return type is a private class
-        frameworks.before_iter(self)
+        frameworks.before_iter()
         core = self._datamod
         latest: object = self._iterator
         is_unseeded = core.extras.seed is None

@@ -5,6 +5,7 @@ report of its worker's offset, from which a `StreamTracker` makes the bookmark.
 """
 
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 
 from torch.utils.data import IterDataPipe
@@ -22,6 +23,7 @@ from datamod.indices import length_of
 from datamod.randomness.seeding import derive
 from datamod.sources.views import untransformed
 from datamod.sources.wrappers import name_of
+from datamod.state_codec import begins_anew
 
 
 class StreamIterator(LoaderIterator):
@@ -58,9 +60,19 @@ class StreamIterator(LoaderIterator):
         if is_inline:  # these batches are thrown away, so they need no collate
             options = replace(options, spec=replace(spec, collate=len, transform=None), workers=0)
         reader = self.worker_set.executor(options, self._progress.last.epoch)
-        reader.start(EpochSetup(previous_end.epoch, offsets=offsets), repeat((None, previous_end)))
+        top, tasks = EpochSetup(previous_end.epoch), repeat((None, previous_end))
+        reader.start(saved := top._replace(offsets=offsets), tasks)
         while previous_end.over and reader.next():
             pass
+
+        def read_a_step() -> None:
+            reader.next()
+            reader.start(top, tasks)
+
+        # The stream may hold its place for one pass only. Workers use that up as they prefetch.
+        state = partial(dataset_state.snapshots, spec.dataset)
+        if is_inline and not previous_end.over and not begins_anew(read_a_step, state):
+            reader.start(saved, tasks)
 
     def _work(self, setup: EpochSetup, start: Bookmark) -> PassWork:
         options, spec = self._options, self._options.spec

@@ -94,12 +94,23 @@ class Replay:
             while reader and self.saved.get("check") == reader.check and reader.read() is not None:
                 pass
         elif self.owner is not None:
-            self._load("own")
+            self._load_for_next_pass(self.owner)
         # Ranks that shard for themselves must all replay or none, and some may lack their place.
         elif sampling.seed is not None and sampling.world_size >= process_rank()[1]:
             reader = self._find_the_place(has_stopped=True)
             if self.saved.get("check") == reader.check:
                 reader.stop_early()
+
+    def _load_for_next_pass(self, owner: state_codec.Stateful) -> None:
+        """Load the state of a pass that was left early, but not as an offset for the next one."""
+        self._load("own")
+        state = partial(state_codec.snapshot, owner)
+        if self.saved.get("own") in (None, state()):
+            return
+        # The state does not show yet, so the sampler holds it for its next pass.
+        with private_globals(0):
+            if not state_codec.begins_anew(lambda: self._from_the_top().read(), state):
+                self._load("own")
 
     def _from_the_top(self, epoch: int | None = None) -> "_Draws":
         reader = _Draws(self, self.start.epoch if epoch is None else epoch, 0)

@@ -5,6 +5,7 @@ a loader with no length, discards iterators, and does not always continue the ep
 restores. The tests check this file by resuming a real Trainer from every kind of checkpoint.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ from datamod.compat.lightning_fillers import IsFiller, discount_fillers
 from datamod.engine.equal_steps import from_all_ranks
 from datamod.engine.hosts.base import Host, PassStart
 from datamod.epoch.position import Bookmark, process_rank
+from datamod.errors import StateError
 
 
 @dataclass
@@ -133,13 +135,17 @@ class LightningHost(Host):
         return PassStart("train", epoch, replaces_last, loop.overfits, loop.accumulation)
 
     def _first_epoch(self, loop: FitLoop) -> int:
-        """The first epoch of a run that gave the loader no state, although it may be resuming."""
+        """The first epoch of a run that gave the loader no state. Withheld state is loaded."""
         if not (withheld := self._withheld_states(loop)):
             return loop.epoch
-        _, state = withheld[0]
+        loader, state = withheld[0]
+        if not loop.reloads:  # or the next epoch may be meant to have a new sampler and dataset
+            with suppress(StateError):  # between epochs, Lightning lets a run go on with other data
+                loader.load_state_dict(state)
+            self._loaded = None  # Lightning's counters are right
         return Bookmark.from_state(state).epoch + 1
 
-    def _withheld_states(self, loop: FitLoop) -> list[tuple[object, State]]:
+    def _withheld_states(self, loop: FitLoop) -> list[tuple[Any, State]]:
         # Only a seeded loader has `datamod_host`, and only its order follows from the epoch.
         return [
             (loader, state)
@@ -163,12 +169,11 @@ def _moves_on(loop: FitLoop, saved: Bookmark) -> bool | None:
     return saved.over
 
 
-def join_set_up(is_filler: IsFiller, is_opening: bool) -> list[tuple[Any, State]]:
+def join_set_up(is_filler: IsFiller, is_opening: bool) -> None:
     """Adjust the loop that a Trainer is setting up, if any. len() and iter() of a loader call this.
 
     Distributed evaluation is made to leave out fillers (batches that a rank repeats to stay in
-    step), and a restored fit loop is rewound. It returns the loaders and states that Lightning
-    withholds after an epoch's end, unless a new loader would have begun the next epoch anyway.
+    step), and a restored fit loop is rewound.
     """
     set_up = find_set_up()
     if set_up.evaluation is not None and process_rank()[1] > 1:
@@ -178,8 +183,6 @@ def join_set_up(is_filler: IsFiller, is_opening: bool) -> list[tuple[Any, State]
         set_up.fit.set_up_again_when_restored(_rewind)
     elif set_up.fit is not None and _rewind(set_up.fit) and is_opening:
         set_up.fit.hand_over_states()  # our __len__ was overridden, so the rewind comes late
-    is_due = is_opening and not set_up.is_early
-    return set_up.fit.withheld_states() if is_due and set_up.fit and not set_up.fit.reloads else []
 
 
 def _rewind(loop: FitLoop) -> bool:

@@ -166,8 +166,14 @@ class Cursor:
         if self.refusal is not None:
             raise StateError(self.refusal)
         used = self._last_used()  # before the host starts to count anew
-        start = self.host.begin_pass(self.loaded)
-        if start.replaces_last:
+        asked, loaded = self._asked, self.loaded
+        start = self.host.begin_pass(loaded)  # it may load state that its framework has withheld
+        if asked not in (None, start.epoch):  # which is no start for another epoch
+            self.loaded = loaded
+        self._asked = asked
+        # A pass that had no batches has used the loaded state, which would only repeat that.
+        was_empty = (last := self._last_fetched()) is not None and last.over and not last.step
+        if start.replaces_last and not was_empty:
             self.loaded = self._origin
         if start.kind == "empty":
             return None
@@ -244,6 +250,8 @@ class Cursor:
     def _begin_training(self, start: PassStart, used: Bookmark | None) -> NewPass:
         look, origin = self._latest_look(), self.loaded
         self._accumulation = start.accumulation
+        if origin is not None and self._asked == start.epoch == origin.epoch + 1:
+            self._asked = None  # the host has ended the saved epoch, so none of it is left out
         if start.epoch is not None:
             epoch, used = start.epoch, None
         elif self._progress is not None and self._host_trains:

@@ -11,7 +11,7 @@ from torch.utils import data
 
 from datamod import DataLoader
 from datamod.errors import DataWarning
-from tests.support import Apply, StatefulSampler, flat
+from tests.support import Apply, OffsetOnce, StatefulSampler, flat
 
 ROWS = Apply(99)
 ONE_SHOT = {
@@ -51,6 +51,28 @@ def test_so_does_such_a_stream():
 def test_a_sampler_with_state_is_rewound(workers):
     ours = DataLoader(ROWS, 2, sampler=StatefulSampler(ROWS), seed=0, num_workers=workers)
     assert short_passes(ours, 4) == list(StatefulSampler(ROWS))[:24]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_sampler_that_holds_an_offset_for_one_pass_begins_anew(workers):
+    ours = DataLoader(ROWS, 2, sampler=OffsetOnce(12), seed=0, num_workers=workers)
+    assert short_passes(ours, 4) == short_passes(
+        data.DataLoader(ROWS, 2, sampler=OffsetOnce(12)), 4
+    )
+
+
+class LoadsLate(OffsetOnce):
+    """It too takes up its state at the next pass, but goes on from pass to pass."""
+
+    def __iter__(self):
+        self.offset = self.offset or self.given
+        return super().__iter__()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_one_that_loads_late_and_goes_on_loses_nothing(workers):
+    ours = DataLoader(ROWS, 2, sampler=LoadsLate(99), seed=0, num_workers=workers)
+    assert short_passes(ours, 4) == list(range(24))
 
 
 class LapsInLength:

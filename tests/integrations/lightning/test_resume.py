@@ -13,6 +13,8 @@ from tests.integrations.lightning.callbacks import Peek, SaveEverywhere
 from tests.support import (
     Apply,
     GlobalShuffle,
+    OffsetOnce,
+    OffsetOnceStream,
     SizedStream,
     StatefulSampler,
     StatefulStream,
@@ -47,8 +49,8 @@ class CountsPasses(GlobalShuffle):
         return ((row + self.passes) % len(self) for row in range(len(self)))
 
 
-def with_sampler(kind, seed=0):
-    return lambda **_: DataLoader(Apply(12), 3, sampler=kind(range(12)), collate_fn=rows, seed=seed)
+def with_sampler(kind):
+    return lambda **_: DataLoader(Apply(12), 3, sampler=kind(range(12)), collate_fn=rows, seed=0)
 
 
 def rows(samples):
@@ -138,12 +140,9 @@ class SizedStatefulStream(StatefulStream):
         return 12
 
 
-class SavesPasses(CountsPasses):
-    def state_dict(self):
-        return {"passes": self.passes}
-
-    def load_state_dict(self, state):
-        self.passes = state["passes"]
+class SetsEpoch(Recorder):
+    def on_train_epoch_start(self):
+        self.trainer.train_dataloader.set_epoch(self.current_epoch)
 
 
 class Plans(Recorder):
@@ -152,17 +151,29 @@ class Plans(Recorder):
         return super().configure_optimizers()
 
 
-@pytest.mark.parametrize("model", [Recorder, Plans])
+@pytest.mark.parametrize("model", [Recorder, Plans, SetsEpoch])
 @pytest.mark.parametrize("limit", [2, 0.5, 1.0])
 @pytest.mark.parametrize(
     "make",
     [
         with_sampler(StatefulSampler),
-        with_sampler(SavesPasses, seed=None),
-        lambda: DataLoader(SizedStatefulStream(60, float), 3, collate_fn=rows),
+        with_sampler(lambda rows: OffsetOnce(len(rows))),
+        lambda: DataLoader(OffsetOnceStream(12), 3, collate_fn=rows, seed=0),
+        lambda: DataModule({"train": OffsetOnceStream(12, noisy)}, batch_size=3),
+        lambda: DataLoader(SizedStatefulStream(60), 3, collate_fn=rows, seed=0),
     ],
 )
 def test_state_that_lightning_withholds_after_an_epoch_is_loaded(model, limit, make):
+    check_resume_after_two_epochs(model, limit, make)
+
+
+def test_an_empty_epoch_after_a_resume_is_not_repeated_for_ever():
+    check_resume_after_two_epochs(
+        Recorder, 2, lambda: DataLoader(StatefulStream(12), 3, collate_fn=rows, seed=0)
+    )
+
+
+def check_resume_after_two_epochs(model, limit, make):
     def fit(epochs, **arguments):
         fitter, loader = trainer(max_epochs=epochs, limit_train_batches=limit), make()
         fitter.fit(fitted := model(), loader, **arguments)
@@ -173,18 +184,27 @@ def test_state_that_lightning_withholds_after_an_epoch_is_loaded(model, limit, m
     assert before + fit(4, ckpt_path="two.ckpt", weights_only=True)[1] == fit(4)[1]
 
 
+@pytest.mark.parametrize("recorder", [Recorder, Plans])
 @pytest.mark.parametrize("limit", [2, 1.0])
-def test_a_loader_with_neither_seed_nor_state_resumes_as_torchs_does(limit):
+def test_a_loader_without_a_seed_resumes_as_torchs_does(limit, recorder):
     def resumed(kind):
         for epochs, path in ((1, None), (3, "one.ckpt")):
             torch.manual_seed(epochs)
             loader = kind(range(12), 3, shuffle=True, collate_fn=rows, generator=torch.Generator())
             fitter = trainer(max_epochs=epochs, limit_train_batches=limit)
-            fitter.fit(model := Recorder(), loader, ckpt_path=path, weights_only=True)
+            fitter.fit(model := recorder(), loader, ckpt_path=path, weights_only=True)
             fitter.save_checkpoint("one.ckpt")
         return model.trained
 
     assert resumed(DataLoader) == resumed(torch.utils.data.DataLoader)
+
+
+def test_an_epoch_that_the_user_asks_for_is_whole_though_it_is_the_saved_one():
+    (first := trainer(max_epochs=2)).fit(before := Recorder(), standalone(shuffle=True)())
+    first.save_checkpoint("two.ckpt")
+    (loader := standalone(shuffle=True)()).set_epoch(1)
+    trainer(max_epochs=3).fit(model := Recorder(), loader, ckpt_path="two.ckpt", weights_only=True)
+    assert model.trained == before.trained[4:]
 
 
 def test_a_loader_alone_may_go_on_with_other_data_after_an_epoch():
