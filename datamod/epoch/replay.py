@@ -90,8 +90,10 @@ class Replay:
         """Restore the sampler to its state at `start`, where an earlier epoch stopped."""
         sampling = self.sampling
         if self.start.over:
-            reader = self._find_the_place(has_stopped=True) if self.saved else None
-            while reader and self.saved.get("check") == reader.check and reader.read() is not None:
+            if not self.saved:
+                return
+            reader = self._find_the_place(has_stopped=True)
+            while self.saved.get("check") == reader.check and reader.read() is not None:
                 pass
         elif self.owner is not None:
             self._load_for_next_pass(self.owner)
@@ -194,8 +196,9 @@ class Replay:
             if is_short:
                 reader.read_up_to(start.position)
                 reader.stop_early()
-            while not is_short and reader.position <= most and reader.read() is not None:
-                pass
+            else:
+                while reader.position <= most and reader.read() is not None:
+                    pass
         sampling.tell_epoch(start.epoch)
         return self._from_the_top()
 

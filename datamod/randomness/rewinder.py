@@ -36,6 +36,7 @@ class Rewinder:
         self.obstacle: str | None = None  # the path of an object that cannot be restored
         held = {id(v): (path, v) for name, each in owners.items() for path, v in walk(each, name)}
         self._steps: list[Callable[[], object]] = []
+        self._kept: set[int] = set()  # the ids of the recorded arrays
         room = _ALL_ARRAYS_BYTES
         for path, value in held.values():
             if _may_be_state(value) and value.nbytes <= room:
@@ -47,6 +48,9 @@ class Rewinder:
 
     def keep(self, array: np.ndarray | torch.Tensor) -> None:
         """Record an array's values too, whatever its size and type."""
+        if id(array) in self._kept:
+            return
+        self._kept.add(id(array))
         saved = array.clone() if isinstance(array, torch.Tensor) else array.copy()
         self._steps.append(partial(_refill_array, array, saved))
 

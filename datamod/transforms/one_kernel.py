@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from datamod.transforms.edit import Edit
+from datamod.transforms.overlays import beside
 
 _PIXELS = 256  # for each block of threads
 
@@ -26,7 +27,7 @@ def render_in_one_kernel(edit: Edit, out: torch.Tensor) -> object:
     plans[:, 4] = False if edit.flips is None else edit.flips
     plans[:, 5:] = np.repeat([1, 0], channels) if edit.affine is None else edit.affine.ravel()
     taps = _taps(plans[:, 2].max(), height), _taps(plans[:, 3].max(), width)
-    sent = torch.from_numpy(plans).to(images.device, non_blocking=True)
+    sent = beside(images, plans)
     grid = (count * channels * triton.cdiv(height * width, _PIXELS),)
     with torch.cuda.device(images.device) if images.is_cuda else nullcontext():
         return _render[grid](images, sent, out, *images.stride(), *out.shape[1:], *taps, _PIXELS)

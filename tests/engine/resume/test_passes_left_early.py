@@ -21,8 +21,12 @@ ONE_SHOT = {
 }
 
 
+def passes(loader, steps, number):
+    return [flat(islice(loader, steps)) for _ in range(number)]
+
+
 def short_passes(loader, steps):
-    return [row for _ in range(3) for row in flat(islice(loader, steps))]
+    return [row for rows in passes(loader, steps, 3) for row in rows]
 
 
 @pytest.mark.parametrize("steps", [1, 6])
@@ -138,10 +142,6 @@ class Endless:
         while True:
             self.row += 1
             yield self.row
-
-
-def passes(loader, steps, number):
-    return [flat(islice(loader, steps)) for _ in range(number)]
 
 
 @pytest.mark.parametrize("steps", [1, 3])
