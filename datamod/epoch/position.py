@@ -23,6 +23,7 @@ class ResumeDetail(TypedDict, total=False):
     first: object  # the sampler's encoded state_dict() at the start of the epoch
     own: object  # the sampler's encoded state_dict() after `at` draws
     at: int
+    unsaved: object  # a copy of that state_dict() if it cannot be encoded; it stays in this process
     generator: torch.Tensor  # without a seed, the RNG state from which the order was drawn
     # For a stream. `StreamTracker` writes and reads these.
     lanes: list[list[Any]]  # each worker's `StreamOffset`, without its trail

@@ -10,7 +10,7 @@ import warnings
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import chain, islice, repeat
 from typing import Literal
@@ -73,6 +73,9 @@ class Replay:
             # A short group has run the sampler to its end, where it may have rewound itself.
             if self.owner is not None and len(group) == sampling.width:
                 detail |= {"own": state_codec.snapshot(self.owner), "at": reader.position}
+                if detail["own"] is None and sampling.seed is not None:
+                    with suppress(Exception):  # the user's state_dict may raise, or not be copyable
+                        detail["unsaved"] = copy.deepcopy(self.owner.state_dict())
             last = False
             if sampling.may_peek:
                 following = reader.peek()
@@ -105,14 +108,23 @@ class Replay:
 
     def _load_for_next_pass(self, owner: state_codec.Stateful) -> None:
         """Load the state of a pass that was left early, but not as an offset for the next one."""
-        self._load("own")
-        state = partial(state_codec.snapshot, owner)
-        if self.saved.get("own") in (None, state()):
+        if (own := self.saved.get("own")) is not None:
+            loaded, expected = state_codec.decode(own), own
+        elif (loaded := self.saved.get("unsaved")) is not None:
+            expected = checksum(loaded)
+        else:
+            return
+
+        def state() -> object:
+            return checksum(owner.state_dict()) if own is None else state_codec.snapshot(owner)
+
+        owner.load_state_dict(copy.deepcopy(loaded))
+        if state() == expected:
             return
         # The state does not show yet, so the sampler holds it for its next pass.
         with private_globals(0):
             if not state_codec.begins_anew(lambda: self._from_the_top().read(), state):
-                self._load("own")
+                owner.load_state_dict(copy.deepcopy(loaded))
 
     def _from_the_top(self, epoch: int | None = None) -> "_Draws":
         reader = _Draws(self, self.start.epoch if epoch is None else epoch, 0)

@@ -162,6 +162,7 @@ def _converted(detail: Any, convert: Callable[[Any], Any]) -> Any:
     return detail and {
         key: convert(value) if key == "generator" else copy.deepcopy(value)
         for key, value in detail.items()
+        if key != "unsaved"
     }
 
 

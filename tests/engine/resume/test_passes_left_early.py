@@ -1,8 +1,10 @@
 """Sources that go on from pass to pass, which must lose no rows at a `break` or resume."""
 
+import json
 from contextlib import nullcontext
 from copy import copy
 from itertools import count, islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -77,6 +79,28 @@ class LoadsLate(OffsetOnce):
 def test_one_that_loads_late_and_goes_on_loses_nothing(workers):
     ours = DataLoader(ROWS, 2, sampler=LoadsLate(99), seed=0, num_workers=workers)
     assert short_passes(ours, 4) == list(range(24))
+
+
+def with_an_object_as_state(kind):
+    class Boxed(kind):
+        def state_dict(self):
+            return SimpleNamespace(**super().state_dict())
+
+        def load_state_dict(self, state):
+            super().load_state_dict(vars(state))
+
+    return Boxed
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    ("kind", "rows"), [(StatefulSampler, ROWS), (OffsetOnce, 99), (LoadsLate, 99)]
+)
+def test_state_that_is_not_plain_data_is_rewound_too(kind, rows, workers):
+    sampler = with_an_object_as_state(kind)(rows)
+    ours = DataLoader(ROWS, 2, sampler=sampler, seed=0, num_workers=workers)
+    assert short_passes(ours, 4) == short_passes(data.DataLoader(ROWS, 2, sampler=kind(rows)), 4)
+    assert "unsaved" not in json.dumps(ours.state_dict())
 
 
 class LapsInLength:
